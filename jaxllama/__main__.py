@@ -1,0 +1,28 @@
+"""usage: jaxllama COMMAND [FLAGS]
+
+Llama pretraining in JAX. `jaxllama COMMAND --help` says more about each command.
+
+  train       train a model, or resume the run in run_dir
+  benchmark   time the training step on random tokens
+  export      write a run's model for Hugging Face
+
+example: jaxllama train --config=tiny
+"""
+
+import importlib
+import sys
+
+_COMMANDS = ("train", "benchmark", "export")
+
+
+def main() -> int:
+    command, *flags = sys.argv[1:] or [""]
+    if command in _COMMANDS:
+        return importlib.import_module(f"jaxllama.{command}").main(flags)
+    asked = command in ("-h", "--help")
+    print(__doc__, file=sys.stdout if asked else sys.stderr)
+    return 0 if asked else 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

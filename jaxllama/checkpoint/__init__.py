@@ -1,0 +1,1 @@
+"""Saving and restoring arrays with Orbax."""

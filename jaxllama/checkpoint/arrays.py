@@ -1,0 +1,68 @@
+"""Writes and reads one checkpoint's arrays with Orbax, and checks what it reads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from orbax.checkpoint import v1 as ocp
+
+from jaxllama.checkpoint import fingerprint
+from jaxllama.checkpoint.folders import Damaged
+from jaxllama.common.errors import require
+from jaxllama.parallel import processes
+
+Groups = Mapping[str, Mapping[str, Any]]  # arrays by group and name
+
+# Small enough to write in parallel and to read a layer at a time.
+_CHUNK_BYTES = 32 * 2**20
+
+
+def _chunking(key: Any, array: jax.Array) -> Any:
+    stacked = array.ndim >= 3
+    return ocp.options.ArrayOptions.Saving.StorageOptions(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,) * stacked)
+
+
+def start_writing(path: str, groups: Groups, metadata: dict[str, Any]) -> Any:
+    """Returns once the arrays are off the devices. The response's `result()` waits for the rest."""
+    context = ocp.Context()
+    context.array.saving.use_compression = False  # weights shrink by under a tenth, at the price of many cores
+    context.array.saving.scoped_storage_options_creator = _chunking
+    with context:
+        return ocp.save_checkpointables_async(path, dict(groups), custom_metadata=metadata)
+
+
+def read(path: str, abstract: Groups, recorded: Groups) -> Groups:
+    """Loads onto the shardings of `abstract`. If any process finds damage, all raise `Damaged`."""
+    for group, arrays in abstract.items():
+        for name, wanted in arrays.items():
+            stored = recorded.get(group, {}).get(name)
+            require(
+                stored and (stored["shape"], stored["dtype"]) == (list(wanted.shape), str(wanted.dtype)),
+                f"{path} has no {group} array {name} of {wanted.dtype}{list(wanted.shape)}; use the config that made it",
+            )
+    # Orbax would make the others wait for a process that has failed, so each reads alone and they compare afterwards.
+    context = ocp.Context()
+    context.multiprocessing.active_processes = {jax.process_index()}
+    context.multiprocessing.primary_host = None
+    problem = ""
+    try:
+        with context:
+            groups = ocp.load_checkpointables(path, dict(abstract))
+    except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
+        raise  # this machine's trouble, not the checkpoint's
+    except Exception as error:  # Orbax reports a truncated file in many ways
+        problem = f"it cannot be read ({first_cause(error)})"
+    if problem := next(filter(None, processes.gather(problem)), ""):
+        raise Damaged(problem)
+    for group, arrays in fingerprint.describe(groups).items():
+        for name, found in arrays.items():
+            if found["checksum"] != recorded[group][name]["checksum"]:
+                raise Damaged(f"the {group} array {name} does not match its checksum")
+    return groups
+
+
+def first_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    message = " ".join(str(error).split()).partition(" [")[0]  # TensorStore appends its whole spec in brackets
+    return f"{type(error).__name__}: {message[:400]}"

@@ -1,0 +1,50 @@
+"""Checksums of arrays, computed where the arrays are. Orbax keeps none, and restores a flipped bit as it finds it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def _mix(word: jax.Array) -> jax.Array:
+    """MurmurHash3's finalizer. It is one-to-one, so a change to any single element changes the sum."""
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
+
+
+@jax.jit
+def checksum(array: jax.Array, first: Any = 0) -> jax.Array:
+    """A sum modulo 2**32 over elements hashed with their indices, so it is the same on any mesh.
+
+    The checksums of slices add up to the whole's, when `first` says where each starts along axis 0.
+    """
+    bits = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.dtype.itemsize}")).astype(jnp.uint32)
+    place = jnp.uint32(0x9E3779B9)
+    for axis, index in enumerate(jnp.indices(array.shape, jnp.uint32, sparse=True)):
+        place = _mix(place + index + (jnp.uint32(first) if axis == 0 else 0))
+    return jnp.sum(_mix(bits ^ place), dtype=jnp.uint32)
+
+
+@jax.jit
+def _survey(arrays: Any) -> Any:
+    return jax.tree.map(lambda array: (checksum(array), jnp.isfinite(array).all()), arrays)
+
+
+def describe(groups: Mapping[str, Mapping[str, jax.Array]]) -> dict[str, dict[str, dict[str, Any]]]:
+    """What a checkpoint records about each array."""
+    survey = jax.device_get(_survey(groups))
+    return {
+        group: {
+            name: {
+                "shape": list(array.shape),
+                "dtype": str(array.dtype),
+                "checksum": int(survey[group][name][0]),
+                "finite": bool(survey[group][name][1]),
+            }
+            for name, array in arrays.items()
+        }
+        for group, arrays in groups.items()
+    }

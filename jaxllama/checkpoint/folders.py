@@ -1,0 +1,94 @@
+"""The step folders under `checkpoints/`, and the record in each. Reading here never changes anything."""
+
+import hashlib
+import json
+import re
+import uuid
+from typing import Any
+
+from jaxllama.checkpoint.settings import CheckpointSettings
+from jaxllama.common import formats, paths
+
+_METADATA = "_CHECKPOINT_METADATA"
+# Orbax commits by renaming a temporary folder, or, on an object store, by writing this file last.
+_COMMIT = "commit_success.txt"
+_LEFTOVER = re.compile(r"\d+\.(orbax-checkpoint-tmp|deleting).*")
+_DAMAGED = re.compile(r"\d+\.damaged.*")
+
+
+class Damaged(Exception):
+    """A checkpoint does not hold what was saved."""
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def seal(record: dict[str, Any]) -> dict[str, Any]:
+    """A record as it is stored. Every later format must keep `content`, `sha256` and the version inside."""
+    content = formats.stamp("checkpoint", record)
+    return {"content": content, "sha256": _digest(content)}
+
+
+class StepFolders:
+    def __init__(self, run_dir: str) -> None:
+        self.root = f"{run_dir}/checkpoints"
+
+    def path(self, step: int) -> str:
+        return f"{self.root}/{step}"
+
+    def _numbered(self) -> list[int]:
+        return sorted(int(name) for name in paths.names_in(self.root) if re.fullmatch(r"0|[1-9][0-9]*", name))
+
+    def steps(self) -> list[int]:
+        """Oldest first. A save in progress is not among them, but a damaged one may be."""
+        remote = paths.is_remote(self.root)
+        return [step for step in self._numbered() if not remote or paths.exists(f"{self.path(step)}/{_COMMIT}")]
+
+    def damaged(self) -> list[str]:
+        return [name for name in paths.names_in(self.root) if _DAMAGED.fullmatch(name)]
+
+    def record(self, step: int) -> dict[str, Any]:
+        path = f"{self.path(step)}/{_METADATA}"
+        try:
+            stored = json.loads(paths.read_bytes(path))["custom_metadata"]
+            content, intact = stored["content"], _digest(stored["content"]) == stored["sha256"]
+        except FileNotFoundError:
+            raise Damaged(f"{_METADATA} is missing") from None
+        except (ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"{_METADATA} cannot be read ({type(error).__name__}: {error})") from None
+        if not intact:
+            raise Damaged(f"{_METADATA} does not match its checksum")
+        record = formats.unstamp("checkpoint", content, path)
+        if record["step"] != step:
+            raise Damaged(f"it holds step {record['step']}")
+        return record
+
+    # The rest is only for the run that holds the lease.
+
+    def set_aside(self, step: int) -> str:
+        name = f"{step}.damaged"
+        if name in self.damaged():
+            name += f"-{uuid.uuid4().hex[:8]}"
+        paths.move(self.path(step), f"{self.root}/{name}")
+        return f"{self.root}/{name}"
+
+    def remove_unfinished(self) -> None:
+        """What a killed save or deletion left behind."""
+        uncommitted = [str(step) for step in set(self._numbered()) - set(self.steps())]
+        for name in [*uncommitted, *filter(_LEFTOVER.fullmatch, paths.names_in(self.root))]:
+            paths.remove(f"{self.root}/{name}")
+
+    def prune(self, settings: CheckpointSettings) -> None:
+        for step in self.steps()[: -settings.keep or 0]:
+            if not settings.keep_every_steps or step % settings.keep_every_steps:
+                self._delete(step)
+
+    def _delete(self, step: int) -> None:
+        """The step stops being listed first, so a kill half way does not leave what looks like damage."""
+        doomed = self.path(step)
+        if paths.is_remote(doomed):
+            paths.remove(f"{doomed}/{_COMMIT}")
+        else:
+            paths.move(doomed, doomed := f"{doomed}.deleting")
+        paths.remove(doomed)

@@ -1,0 +1,16 @@
+"""The `checkpoint` section of the config."""
+
+from dataclasses import dataclass
+
+from jaxllama.common.errors import require_at_least
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    every_steps: int = 1000
+    every_minutes: float = 30.0
+    keep: int = 3
+    keep_every_steps: int = 0
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "checkpoint", self, "every_steps", "every_minutes", "keep", "keep_every_steps")

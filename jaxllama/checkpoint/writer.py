@@ -1,0 +1,82 @@
+"""Saves in the background, one checkpoint at a time, and never lets a failure pass unseen."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from jaxllama.checkpoint import arrays, fingerprint, folders
+from jaxllama.checkpoint.folders import StepFolders
+from jaxllama.checkpoint.settings import CheckpointSettings
+from jaxllama.common.console import log
+from jaxllama.common.errors import Diverged, RunError
+from jaxllama.parallel import processes
+
+
+class Writer:
+    def __init__(self, steps: StepFolders, settings: CheckpointSettings, on_saved: Callable[[int], None]) -> None:
+        self._folders = steps
+        self._settings = settings
+        self._on_saved = on_saved
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._saving: Future[None] | None = None
+        self._pruning: Future[None] | None = None
+
+    def save(self, step: int, groups: arrays.Groups, record: dict[str, Any]) -> None:
+        started = time.monotonic()
+        self.wait()
+        described = fingerprint.describe(groups)
+        for name, array in ((name, array) for group in described.values() for name, array in group.items()):
+            if not array["finite"]:
+                raise Diverged(f"{name} is not finite after step {step}, so it was not saved")
+        metadata = folders.seal({**record, "step": step, "arrays": described})
+        try:
+            response = arrays.start_writing(self._folders.path(step), groups, metadata)
+        except (OSError, ValueError) as error:
+            raise self._failure(step, error) from error
+        self._saving = self._thread.submit(self._finish, step, response, started, time.monotonic() - started)
+
+    def _finish(self, step: int, response: Any, started: float, blocked: float) -> None:
+        try:
+            response.result()
+        except Exception as error:
+            raise self._failure(step, error) from error
+        seconds = time.monotonic() - started
+        log.info(f"saved step {step} to {self._folders.path(step)} in {seconds:.1f} s; training waited {blocked:.1f} s")
+        self._on_saved(step)
+
+    def _failure(self, step: int, error: Exception) -> RunError:
+        if processes.is_leader():
+            with contextlib.suppress(OSError):  # on a full disk, this makes room to report it
+                self._folders.remove_unfinished()
+        return RunError(
+            f"cannot save step {step} to {self._folders.root} ({arrays.first_cause(error)}). Earlier checkpoints are "
+            "untouched; make room or repair the storage, then run the same command again."
+        )
+
+    def prune(self) -> None:
+        """Deletes the checkpoints that are not to be kept, once the save in progress has succeeded."""
+        saving = self._saving
+
+        def prune_if_saved() -> None:
+            if not (saving and saving.exception()):
+                self._folders.prune(self._settings)
+
+        if processes.is_leader():
+            self._pruning = self._thread.submit(prune_if_saved)
+
+    def check(self) -> None:
+        """Raises what went wrong in the background, without waiting."""
+        for work in (self._saving, self._pruning):
+            if work and work.done():
+                work.result()
+
+    def wait(self) -> None:
+        for work in (self._saving, self._pruning):
+            if work:
+                work.result()
+
+    def close(self) -> None:
+        """Lets a save in progress end, even when the run has failed."""
+        self._thread.shutdown()

@@ -1,0 +1,40 @@
+"""What every command shares: the help layout, the log and the exit status."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import absl.logging
+
+from jaxllama.common.console import log_to
+from jaxllama.common.errors import RunError, UserError
+
+
+def parser(name: str, help_text: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog=f"jaxllama {name}",
+        description=help_text,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+
+
+def run(action: Callable[[], Any], *, as_json: bool = False) -> int:
+    """Runs a command's body and returns its exit status. With `as_json`, only its result goes to standard output."""
+    log_to(sys.stderr if as_json else sys.stdout)
+    # Read by the C++ libraries as they load. Errors still show.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # Orbax logs a traceback for each error that it also raises, and we explain those.
+    absl.logging.set_verbosity(absl.logging.FATAL)
+    try:
+        result = action()
+    except (UserError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    if as_json:
+        print(json.dumps(result))
+    return 0

@@ -1,0 +1,65 @@
+"""The log, and the way numbers are written in it."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+log = logging.getLogger("jaxllama")
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return prefix + super().format(record)
+
+
+def log_to(stream: TextIO) -> None:
+    handler = logging.StreamHandler(stream)
+    handler.setFormatter(_Formatter())
+    log.handlers = [handler]
+    log.propagate = False
+    log.setLevel(logging.INFO)
+
+
+@contextmanager
+def progress(label: str, total_bytes: int) -> Iterator[Any]:
+    """Yields a function that takes the bytes just done. A terminal gets a bar, and a pipe a line now and then."""
+    from tqdm import tqdm
+
+    terminal = sys.stderr.isatty()
+    with tqdm(
+        desc=label,
+        total=total_bytes,
+        unit="B",
+        unit_scale=True,
+        leave=False,
+        **({} if terminal else {"file": _LogLines(), "mininterval": 15, "maxinterval": 60, "delay": 15, "ascii": True}),
+    ) as bar:
+        yield bar.update
+
+
+class _LogLines:
+    def write(self, text: str) -> None:
+        if text.strip():
+            log.info("%s", text.strip())
+
+    def flush(self) -> None:
+        pass
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def duration(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    return (f"{days}d " if days else "") + f"{hour}:{minute:02}:{second:02}"
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, which a terminal would obey, but keeps line breaks and tabs."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)

@@ -1,0 +1,22 @@
+"""Versions of what jaxllama stores. Raise one only together with a reader for all earlier ones."""
+
+from typing import Any
+
+from jaxllama.common.errors import require
+
+VERSIONS = {"config": 1, "checkpoint": 1, "token store": 1, "tokenizer": 1}
+
+
+def stamp(kind: str, content: dict[str, Any]) -> dict[str, Any]:
+    return {"format_version": VERSIONS[kind], **content}
+
+
+def unstamp(kind: str, stored: Any, path: str) -> dict[str, Any]:
+    """The content of a stamped record, provided that this release can read it."""
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    require(isinstance(version, int), f"{path} is not a jaxllama {kind}: it has no format_version; check the path")
+    require(
+        stored["format_version"] <= VERSIONS[kind],
+        f"{path} has {kind} format {version}, but this jaxllama reads only up to {VERSIONS[kind]}; upgrade jaxllama",
+    )
+    return {key: value for key, value in stored.items() if key != "format_version"}

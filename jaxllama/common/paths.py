@@ -1,0 +1,127 @@
+"""Small files on local disks and object stores, through fsspec."""
+
+import contextlib
+import io
+import json
+import os
+import posixpath
+import shutil
+import uuid
+from typing import IO, Any
+
+import fsspec
+
+from jaxllama.common.errors import UserError
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path and not path.startswith("file://")
+
+
+def absolute(path: str) -> str:
+    if is_remote(path):
+        return path.rstrip("/")
+    return os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
+
+
+def user_cache() -> str:
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jaxllama")
+
+
+def filesystem(path: str) -> fsspec.AbstractFileSystem:
+    if not is_remote(path):
+        return fsspec.filesystem("file")
+    protocol = path.partition("://")[0]
+    try:
+        # Other processes write to the same folders, so a cached listing would be a wrong one.
+        return fsspec.filesystem(protocol, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        raise UserError(f"cannot open {path}: {error}") from error
+
+
+def exists(path: str) -> bool:
+    return filesystem(path).exists(path)
+
+
+def sizes_in(folder: str) -> dict[str, int]:
+    """The size of each entry of a folder, by name; nothing if the folder does not exist."""
+    system = filesystem(folder)
+    try:
+        if not is_remote(folder):  # fsspec fails if an entry vanishes while it lists
+            return _local_sizes(folder)
+        entries = system.ls(folder, detail=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    sizes = {entry["name"].rstrip("/"): entry["size"] for entry in entries}
+    sizes.pop(system._strip_protocol(folder).rstrip("/"), None)  # object stores may list the folder itself
+    return {posixpath.basename(name): size for name, size in sizes.items()}
+
+
+def _local_sizes(folder: str) -> dict[str, int]:
+    sizes = {}
+    for name in os.listdir(folder):
+        with contextlib.suppress(FileNotFoundError):
+            sizes[name] = os.stat(os.path.join(folder, name)).st_size
+    return sizes
+
+
+def names_in(folder: str) -> list[str]:
+    return sorted(sizes_in(folder))
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        filesystem(path).rm(path, recursive=True)
+
+
+def move(path: str, destination: str) -> None:
+    if is_remote(path):
+        filesystem(path).mv(path, destination, recursive=True)
+    else:
+        os.rename(path, destination)
+
+
+def read_bytes(path: str, start: int | None = None, end: int | None = None) -> bytes:
+    return filesystem(path).cat_file(path, start=start, end=end)
+
+
+def write_bytes(path: str, content: bytes) -> None:
+    write_stream(path, io.BytesIO(content))
+
+
+def write_stream(path: str, content: IO[bytes]) -> None:
+    """Readers see the old content or the new, never a part, even after a crash."""
+    if is_remote(path):
+        filesystem(path).pipe_file(path, content.read())
+        return
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    partial = f"{path}.{uuid.uuid4().hex}.partial"
+    try:
+        with open(partial, "wb") as file:
+            shutil.copyfileobj(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(partial)
+
+
+def create_new(path: str, content: bytes) -> None:
+    """Raises FileExistsError for all but one of several processes that try at once."""
+    if is_remote(path):
+        filesystem(path).pipe_file(path, content, mode="create")
+        return
+    with open(path, "xb") as file:
+        file.write(content)
+
+
+def read_json(path: str) -> Any:
+    try:
+        return json.loads(read_bytes(path))
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}); restore it from a copy") from error
+
+
+def write_json(path: str, value: Any) -> None:
+    write_bytes(path, json.dumps(value, indent=2).encode() + b"\n")

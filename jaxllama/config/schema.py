@@ -1,0 +1,109 @@
+"""The whole config, and its conversion to and from plain dictionaries."""
+
+import dataclasses
+import difflib
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxllama.checkpoint.settings import CheckpointSettings
+from jaxllama.common.errors import UserError, require
+from jaxllama.config import values
+from jaxllama.data.settings import DataSettings
+from jaxllama.model.settings import ModelSettings
+from jaxllama.optim.settings import OptimizerSettings
+from jaxllama.parallel.settings import DistributedSettings, MeshSettings
+from jaxllama.training.settings import EvalSettings, LogSettings, StopSettings, TrainSettings
+
+
+@dataclass(frozen=True)
+class Config:
+    run_dir: str = ""
+    seed: int = 0
+    fork_from: str = ""
+    model: ModelSettings = field(default_factory=ModelSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    mesh: MeshSettings = field(default_factory=MeshSettings)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    eval: EvalSettings = field(default_factory=EvalSettings)
+    stop: StopSettings = field(default_factory=StopSettings)
+    log: LogSettings = field(default_factory=LogSettings)
+    distributed: DistributedSettings = field(default_factory=DistributedSettings)
+
+    def __post_init__(self) -> None:
+        require(0 <= self.seed < 2**32, f"seed={self.seed} is out of range; use 0 to {2**32 - 1}")
+        require(
+            not self.fork_from or self.fork_from.rpartition("@")[2].isdecimal() and "@" in self.fork_from[1:],
+            f"fork_from={self.fork_from!r} is not understood; write RUN_DIR@STEP, such as runs/7b@12000",
+        )
+        scheme, is_url, _ = self.run_dir.partition("://")
+        require(
+            not is_url or scheme in ("gs", "file"),
+            f"run_dir={self.run_dir!r} is not supported; use a folder or a gs:// path",
+        )
+
+
+_SECTIONS = {name: kind for name, kind in typing.get_type_hints(Config).items() if dataclasses.is_dataclass(kind)}
+
+
+def _keys(kind: Any, prefix: str) -> dict[str, tuple[Any, Any]]:
+    hints = typing.get_type_hints(kind)
+    plain = [entry for entry in dataclasses.fields(kind) if not dataclasses.is_dataclass(hints[entry.name])]
+    return {prefix + entry.name: (hints[entry.name], entry.default) for entry in plain}
+
+
+# Each key's type and default, by its dotted name.
+KEYS = _keys(Config, "") | {k: v for name, kind in _SECTIONS.items() for k, v in _keys(kind, f"{name}.").items()}
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in nested.items():
+        is_section = isinstance(value, Mapping) and not prefix
+        flat |= flatten(value, f"{name}.") if is_section else {f"{prefix}{name}": value}
+    return flat
+
+
+def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    return nested
+
+
+def defaults() -> ConfigDict:
+    """Every key at its default. It is locked, so a mistyped key is an error and not a new field."""
+    # Types are checked later, by rules that let a count be written as 1e12.
+    config = ConfigDict(type_safe=False)
+    for name, value in _nest({key: default for key, (_, default) in KEYS.items()}).items():
+        config[name] = ConfigDict(value, type_safe=False) if name in _SECTIONS else value
+    return config.lock()
+
+
+def check_key(key: str) -> None:
+    if key not in KEYS:
+        same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+        nearest = same_name or difflib.get_close_matches(key, KEYS, n=1, cutoff=0)
+        raise UserError(f"there is no config key {key!r}; did you mean {' or '.join(nearest)}?")
+
+
+def from_flat(flat: Mapping[str, Any]) -> Config:
+    """Keys that are left out take their defaults."""
+    for key in flat:
+        check_key(key)
+    nested = _nest({key: values.convert(key, KEYS[key][0], value) for key, value in flat.items()})
+    return Config(**{name: _SECTIONS[name](**value) if name in _SECTIONS else value for name, value in nested.items()})  # type: ignore[operator]
+
+
+def from_dict(nested: Mapping[str, Any]) -> Config:
+    return from_flat(flatten(nested))
+
+
+def to_dict(config: Config) -> dict[str, Any]:
+    return dataclasses.asdict(config)

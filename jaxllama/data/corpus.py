@@ -1,0 +1,91 @@
+"""A corpus is one long run of token ids, with known places where documents start."""
+
+import bisect
+import hashlib
+import itertools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
+
+import numpy as np
+
+from jaxllama.common.errors import UserError
+from jaxllama.data.indexed import Shard
+
+
+class Corpus(Protocol):
+    documents: int
+    tokens: int
+    fingerprint: str  # of the content, so that the same data at a new path is recognized
+
+    def document_start(self, document: int) -> int: ...
+
+    def read(self, start: int, stop: int) -> np.ndarray: ...
+
+
+class ShardedCorpus:
+    def __init__(self, shards: Sequence[Shard], fingerprint: str, vocab_size: int) -> None:
+        self._shards = [shard for shard in shards if shard.documents]
+        self._first_documents = [0, *itertools.accumulate(shard.documents for shard in self._shards)]
+        self._first_tokens = [0, *itertools.accumulate(shard.tokens for shard in self._shards)]
+        self._vocab_size = vocab_size
+        self.documents, self.tokens = self._first_documents[-1], self._first_tokens[-1]
+        self.fingerprint = fingerprint
+
+    @classmethod
+    def from_megatron(cls, prefixes: Sequence[str], vocab_size: int) -> "ShardedCorpus":
+        with ThreadPoolExecutor(32) as pool:  # an object store takes its time over each request
+            shards = list(pool.map(Shard.open, prefixes))
+            digest = hashlib.sha256("".join(pool.map(Shard.sampled_fingerprint, shards)).encode())
+        corpus = cls(shards, digest.hexdigest()[:32], vocab_size)
+        corpus.read(0, min(corpus.tokens, 2**16))  # a wrong tokenizer shows now, and not after compiling
+        return corpus
+
+    def document_start(self, document: int) -> int:
+        if document == self.documents:
+            return self.tokens
+        index = bisect.bisect_right(self._first_documents, document) - 1
+        return self._first_tokens[index] + self._shards[index].document_start(document - self._first_documents[index])
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        result = np.empty(stop - start, np.int32)
+        done = start
+        while done < stop:
+            index = bisect.bisect_right(self._first_tokens, done) - 1
+            shard, offset = self._shards[index], done - self._first_tokens[index]
+            ids = shard.read(offset, min(shard.tokens, offset + stop - done))
+            self._check_ids(ids, shard, offset)
+            result[done - start : done - start + len(ids)] = ids
+            done += len(ids)
+        return result
+
+    def _check_ids(self, ids: np.ndarray, shard: Shard, offset: int) -> None:
+        """On the device, an id out of range would be clamped or wrapped without a word."""
+        if ids.max() >= self._vocab_size or ids.min() < 0:
+            place = int(np.argmax((ids.astype(np.int64) >= self._vocab_size) | (ids < 0)))
+            raise UserError(
+                f"{shard.prefix}.bin holds the id {ids[place]} at token {offset + place:,}, but the tokenizer has "
+                f"{self._vocab_size:,} ids; set data.tokenizer to the one that made this file"
+            )
+
+
+class SyntheticCorpus:
+    """Uniform random tokens, for trying a config and for measuring speed."""
+
+    _DOCUMENT_LENGTH = 1024
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self.documents = 2**30
+        self.tokens = self.documents * self._DOCUMENT_LENGTH
+        self.fingerprint = f"synthetic-{vocab_size}"
+
+    def document_start(self, document: int) -> int:
+        return document * self._DOCUMENT_LENGTH
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        # SplitMix64 of each token's place: the same ids whatever the range read or the NumPy version.
+        bits = np.arange(start + 1, stop + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+        return ((bits >> np.uint64(32)) % np.uint64(self._vocab_size)).astype(np.int32)

@@ -1,0 +1,122 @@
+"""Turns a chunk of records into token ids. This is the work that runs on every core."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxllama.common.errors import UserError, require
+from jaxllama.data.indexed import dtype_for
+from jaxllama.data.readers.records import BadRecord, Passage, Record, passage_of
+from jaxllama.data.settings import DataSettings
+from jaxllama.data.tokenizers.base import Tokenizer
+
+Chunk = list[tuple[str, Record]]  # each record with its file's path
+
+_PRIME, _BASE = 2**127 - 1, 0x6A09E667F3BCC908B2FB1366EA957D3E
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What a run of documents amounts to. Tallies add up to the same result however the run was cut."""
+
+    documents: int = 0
+    tokens: int = 0
+    empty: int = 0
+    bad: int = 0
+    first_bad: str = ""
+    content: int = 0  # a polynomial in the hashes of the documents' ids
+
+    def __add__(self, later: "Tally") -> "Tally":
+        return Tally(
+            self.documents + later.documents,
+            self.tokens + later.tokens,
+            self.empty + later.empty,
+            self.bad + later.bad,
+            self.first_bad or later.first_bad,
+            (self.content * pow(_BASE, later.documents, _PRIME) + later.content) % _PRIME,
+        )
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: np.ndarray
+    lengths: np.ndarray
+    tally: Tally = field(default_factory=Tally)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Tokenizer
+    text_field: str
+    add_bos: bool
+    add_eos: bool
+    skip_bad_records: bool
+
+    @classmethod
+    def create(cls, settings: DataSettings, tokenizer: Tokenizer) -> "Encoder":
+        add_bos = tokenizer.adds_bos if settings.add_bos is None else settings.add_bos
+        for name, wanted, token in (("bos", add_bos, tokenizer.bos_id), ("eos", settings.add_eos, tokenizer.eos_id)):
+            require(
+                not wanted or token is not None,
+                f"data.add_{name} is on, but data.tokenizer={settings.tokenizer!r} has no {name.upper()} token; "
+                f"name one as {name}_token in a tokenizer_config.json beside it, or set data.add_{name}=False",
+            )
+        return cls(tokenizer, settings.text_field, add_bos, settings.add_eos, settings.skip_bad_records)
+
+    @property
+    def dtype(self) -> str:
+        return dtype_for(self.tokenizer.vocab_size)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that decides which ids a file gives."""
+        return {**vars(self), "tokenizer": self.tokenizer.fingerprint}
+
+    def passages(self, chunk: Chunk) -> tuple[list[Passage], Tally]:
+        """The usable passages, and a count of the others."""
+        kept, empty, problems = [], 0, []
+        for path, record in chunk:
+            try:
+                passage = passage_of(record.content, self.text_field)
+            except BadRecord as error:
+                problems.append(f"{path}, {record.place}: {error}")
+                if not self.skip_bad_records:
+                    raise UserError(f"{problems[0]}. To skip such records, set data.skip_bad_records=True.") from None
+                continue
+            if passage.first and passage.last and (not passage.text or passage.text.isspace()):
+                empty += 1
+            else:
+                kept.append(passage)
+        return kept, Tally(empty=empty, bad=len(problems), first_bad=problems[0] if problems else "")
+
+    def encode(self, chunk: Chunk) -> Encoded:
+        passages, skipped = self.passages(chunk)
+        # Many tokenizers put a space before a text. A line break takes that place for a passage that continues one.
+        lead = list(self.tokenizer.encode(["\n"])[0])
+        documents = []
+        texts = [passage.text if passage.first else "\n" + passage.text for passage in passages]
+        for passage, ids in zip(passages, self.tokenizer.encode(texts), strict=True):
+            if not passage.first:
+                ids = ids[len(lead) :] if list(ids[: len(lead)]) == lead else self.tokenizer.encode([passage.text])[0]
+            documents.append(self._framed(ids, self.add_bos and passage.first, self.add_eos and passage.last))
+        return self._pack(documents, skipped)
+
+    def _framed(self, ids: Sequence[int] | np.ndarray, bos: bool, eos: bool) -> np.ndarray:
+        document = np.empty(bos + len(ids) + eos, "<i4")
+        document[bos : bos + len(ids)] = ids
+        if bos:
+            document[0] = self.tokenizer.bos_id
+        if eos:
+            document[-1] = self.tokenizer.eos_id
+        return document
+
+    def _pack(self, documents: list[np.ndarray], skipped: Tally) -> Encoded:
+        content = 0
+        for document in documents:
+            content = (content * _BASE + int.from_bytes(hashlib.sha256(document.data).digest()[:16])) % _PRIME
+        ids = np.concatenate([np.empty(0, "<i4"), *documents]).astype(self.dtype)
+        lengths = np.array([len(document) for document in documents], np.int32)
+        return Encoded(ids, lengths, skipped + Tally(len(documents), len(ids), content=content))

@@ -1,0 +1,123 @@
+"""Megatron's indexed datasets: `PREFIX.bin` holds token ids end to end, and `PREFIX.idx` says where documents start.
+
+Both are read by ranges, never whole, so a corpus of any size opens at once, on a disk or an object store.
+"""
+
+import hashlib
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxllama.common import paths
+from jaxllama.common.errors import UserError, require
+from jaxllama.data.files import reaching
+
+_MAGIC = b"MMIDIDX\0\0"
+# magic, version, dtype code, sequences, document boundaries; then int32 lengths, int64 byte offsets, int64 boundaries
+_HEADER = struct.Struct("<9sQBQQ")
+_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+_FLOAT_CODES = (6, 7)
+_SAMPLES, _SAMPLE_LENGTH = 4, 4096  # how much of a foreign dataset is checked and fingerprinted
+
+
+def dtype_for(vocab_size: int) -> str:
+    return "uint16" if vocab_size < 65500 else "int32"  # Megatron's own threshold
+
+
+def index_bytes(lengths: np.ndarray, dtype: str) -> bytes:
+    """The `.idx` of documents that are one sequence each."""
+    code = next(code for code, name in _DTYPES.items() if name == dtype)
+    offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
+    arrays = (lengths.astype("<i4"), offsets.astype("<i8"), np.arange(len(lengths) + 1, dtype="<i8"))
+    return _HEADER.pack(_MAGIC, 1, code, len(lengths), len(lengths) + 1) + b"".join(a.tobytes() for a in arrays)
+
+
+def _read_array(path: str, dtype: str, offset: int, count: int) -> np.ndarray:
+    length = count * np.dtype(dtype).itemsize
+    with reaching(path):
+        content = paths.read_bytes(path, offset, offset + length) if length else b""
+    require(
+        len(content) == length, f"{path} is cut short: it ends before byte {offset + length:,}; copy or make it again"
+    )
+    return np.frombuffer(content, dtype)
+
+
+def _sample_starts(total: int) -> list[int]:
+    last = max(0, total - _SAMPLE_LENGTH)
+    return sorted({last * i // (_SAMPLES - 1) for i in range(_SAMPLES)})
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One `.bin`/`.idx` pair. As in Megatron's GPT loader, each sequence counts as a document."""
+
+    prefix: str
+    dtype: str
+    documents: int
+    tokens: int
+
+    @classmethod
+    def open(cls, prefix: str) -> "Shard":
+        """Reads a dataset that someone else wrote, and refuses one that is damaged."""
+        index, data = f"{prefix}.idx", f"{prefix}.bin"
+        with reaching(prefix):
+            for path in (index, data):
+                require(paths.exists(path), f"{path} is missing; a Megatron dataset needs both its .bin and its .idx")
+            index_size, data_size = (paths.filesystem(path).size(path) for path in (index, data))
+            header = paths.read_bytes(index, 0, _HEADER.size) if index_size else b""
+        remake = "make it again with Megatron's preprocess_data.py, as --dataset-impl mmap"
+        require(not header.startswith(b"TNTIDX"), f"{index} has the old TNTIDX format; {remake}")
+        require(len(header) == _HEADER.size and header.startswith(_MAGIC), f"{index} is not a Megatron index; {remake}")
+        _, version, code, sequences, boundaries = _HEADER.unpack(header)
+        require(version == 1, f"{index} has version {version}, and only 1 is known; {remake}")
+        require(code not in _FLOAT_CODES, f"{index} describes floating-point values, not token ids; {remake}")
+        require(code in _DTYPES, f"{index} has the unknown dtype code {code}; {remake}")
+        expected = _HEADER.size + 12 * sequences + 8 * boundaries
+        # Megatron-Core's multimodal files append one byte per sequence, with no flag in the header.
+        require(
+            index_size in (expected, expected + sequences),
+            f"{index} has {index_size:,} bytes, but its header calls for {expected:,}; copy or make it again",
+        )
+        itemsize = np.dtype(_DTYPES[code]).itemsize
+        require(data_size % itemsize == 0, f"{data} ends in the middle of a token; copy or make it again")
+        shard = cls(prefix, _DTYPES[code], sequences, data_size // itemsize)
+        shard._check_offsets()
+        return shard
+
+    def _check_offsets(self) -> None:
+        index, itemsize = f"{self.prefix}.idx", np.dtype(self.dtype).itemsize
+        consistent = self.documents > 0 or self.tokens == 0
+        for first in _sample_starts(self.documents) if self.documents else ():
+            count = min(_SAMPLE_LENGTH, self.documents - first)
+            lengths = _read_array(index, "<i4", _HEADER.size + 4 * first, count).astype(np.int64)
+            starts = self._offsets(first, count)
+            ends = starts + lengths * itemsize
+            consistent &= bool((lengths >= 0).all() and (starts[1:] == ends[:-1]).all())
+            consistent &= first > 0 or starts[0] == 0
+            consistent &= first + count < self.documents or ends[-1] == self.tokens * itemsize
+        if not consistent:
+            raise UserError(
+                f"{index} does not describe {self.prefix}.bin ({self.tokens:,} tokens): "
+                "one is damaged, cut short or from another dataset; copy or make both again"
+            )
+
+    def _offsets(self, first: int, count: int) -> np.ndarray:
+        return _read_array(f"{self.prefix}.idx", "<i8", _HEADER.size + 4 * self.documents + 8 * first, count)
+
+    def document_start(self, document: int) -> int:
+        start = int(self._offsets(document, 1)[0]) // np.dtype(self.dtype).itemsize
+        require(
+            0 <= start <= self.tokens, f"{self.prefix}.idx is damaged at document {document}; copy or make it again"
+        )
+        return start
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return _read_array(f"{self.prefix}.bin", self.dtype, start * np.dtype(self.dtype).itemsize, stop - start)
+
+    def sampled_fingerprint(self) -> str:
+        """Tells datasets apart without reading terabytes: the counts, and tokens from evenly spaced places."""
+        digest = hashlib.sha256(f"{self.documents} {self.tokens}".encode())
+        for start in _sample_starts(self.tokens):
+            digest.update(self.read(start, min(start + _SAMPLE_LENGTH, self.tokens)).astype("<i4").tobytes())
+        return digest.hexdigest()

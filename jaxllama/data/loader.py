@@ -1,0 +1,61 @@
+"""Puts rows on the devices, ahead of the step that needs them."""
+
+import collections
+import functools
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from jaxllama.common.batch import Batch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_BATCHES_AHEAD = 4
+
+
+class Loader:
+    def __init__(self, row: Callable[[int], Batch], sharding: jax.sharding.Sharding, shape: tuple[int, int]) -> None:
+        """`shape` is the passes in a batch and the rows in a pass."""
+        self._row = row
+        self._sharding = sharding
+        self._slots = np.arange(shape[0] * shape[1]).reshape(shape)
+        self._blank = jax.tree.map(np.zeros_like, row(0))
+        self._shape = (*shape, len(self._blank.inputs))
+        shares = sharding.addressable_devices_indices_map(self._shape).values()
+        self._own_slots = sorted({int(slot) for index in shares if index for slot in self._slots[index[:2]].flat})
+
+    def batch(self, first_row: int, count: int) -> Batch:
+        """A global batch, of which this process reads only its own devices' rows. Spare slots have weight zero."""
+        slots = [slot for slot in self._own_slots if slot < count]
+        rows = dict(zip(slots, map(self._row, (first_row + slot for slot in slots)), strict=True))
+
+        def share(field: str, index: tuple[slice, ...] | None) -> np.ndarray:
+            assert index
+            wanted = self._slots[index[:2]]
+            return np.stack([getattr(rows.get(slot, self._blank), field) for slot in wanted.flat]).reshape(
+                *wanted.shape, -1
+            )
+
+        used = [field for field, array in self._blank._asdict().items() if array is not None]
+        make = functools.partial(jax.make_array_from_callback, self._shape, self._sharding)
+        return Batch(**{field: make(functools.partial(share, field)) for field in used})
+
+
+def prefetch(load: Callable[[Item], Result], items: Iterable[Item]) -> Generator[tuple[Item, Result], None, None]:
+    """Yields each item with `load(item)`, which a thread computes a few items ahead. An error surfaces at its item."""
+    pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
+    ahead: collections.deque[tuple[Item, Future[Result]]] = collections.deque()
+    try:
+        for item in items:
+            ahead.append((item, pool.submit(load, item)))
+            if len(ahead) > _BATCHES_AHEAD:
+                oldest, future = ahead.popleft()
+                yield oldest, future.result()
+        for item, future in ahead:
+            yield item, future.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,33 @@
+"""The `data` section of the config."""
+
+from dataclasses import dataclass
+
+from jaxllama.common.errors import require, require_at_least
+from jaxllama.data import sources
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    train: str = ""
+    valid: str = ""
+    test: str = ""
+    split: str = ""
+    tokenizer: str = "train:32000"
+    text_field: str = "text"
+    add_bos: bool | None = None
+    add_eos: bool = True
+    seq_len: int = 2048
+    cache_dir: str = ""
+    skip_bad_records: bool = False
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "data", self, "seq_len")
+        require(self.tokenizer.strip(), "data.tokenizer is empty; name a tokenizer's file, 'bytes' or 'train:32000'")
+        sources.parse_sources("data.train", self.train)
+        sources.parse_groups("valid", self.valid)
+        sources.parse_groups("test", self.test)
+        _, _, test_share = sources.parse_split(self.split)
+        require(
+            self.valid or not (self.test and test_share),
+            f"data.test and the last share of data.split={self.split!r} both define the test data; drop one",
+        )

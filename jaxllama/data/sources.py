@@ -1,0 +1,86 @@
+"""The syntax of `data.train`, `data.valid`, `data.test` and `data.split`."""
+
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+
+from jaxllama.common.errors import UserError, require
+
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
+_ENTRY = re.compile(rf"(?:(?P<weight>{_NUMBER})\s+)?(?:(?P<start>{_NUMBER}):(?P<end>{_NUMBER})\s+)?(?P<path>.+)", re.S)
+_NAME = re.compile(r"""([^\s:,'"][^:,'"]*):\s+(.*)""", re.S)
+# A quote opens only at the start of a word, so that an apostrophe inside a file name is just a character.
+_QUOTED = r"""(?<![^\s,;])(?:"[^"]*"|'[^']*')"""
+_SYNTAX = "an entry is [WEIGHT [START:END]] PATH, commas separate entries, and quotes protect a path"
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str
+    weight: Fraction | None = None  # None: by size
+    start: Fraction = Fraction(0)
+    end: Fraction = Fraction(1)
+
+
+def quoted(path: str) -> str:
+    """A path as an entry, whatever characters it holds."""
+    return f"'{path}'" if '"' in path else f'"{path}"'
+
+
+def _split_outside_quotes(text: str, separator: str) -> list[str]:
+    cuts = [match.start() for match in re.finditer(f"{_QUOTED}|{separator}", text) if match.group() == separator]
+    parts = (text[start + 1 : end].strip() for start, end in zip([-1, *cuts], [*cuts, len(text)], strict=True))
+    return [part for part in parts if part]
+
+
+def _parse_entry(key: str, entry: str) -> Source:
+    match = _ENTRY.fullmatch(entry)
+    assert match, "the pattern accepts any text as a path"
+    path = match["path"]
+    if path[0] in "'\"":
+        require(len(path) > 2 and path.find(path[0], 1) == len(path) - 1, f"{key}: bad quotes in {entry!r}; {_SYNTAX}")
+        path = path[1:-1]
+    else:
+        require(not re.fullmatch(f"{_NUMBER}:{_NUMBER}", path), f"{key}: {entry!r} has no path; {_SYNTAX}")
+    require("\0" not in path, f"{key}: {entry!r} holds a NUL character; remove it")
+    weight = Fraction(match["weight"]) if match["weight"] else None
+    start, end = Fraction(match["start"] or 0), Fraction(match["end"] or 1)
+    require(weight is None or weight >= 0, f"{key}: the weight in {entry!r} is negative; use 0 or more")
+    require(0 <= start < end <= 1, f"{key}: the range in {entry!r} must have 0 <= START < END <= 1")
+    return Source(path, weight, start, end)
+
+
+def parse_sources(key: str, text: str) -> list[Source]:
+    """Entries of weight zero are left out."""
+    require(len(_split_outside_quotes(text, ";")) <= 1, f"{key} takes one group, so no semicolons; {_SYNTAX}")
+    entries = [_parse_entry(key, entry) for entry in _split_outside_quotes(text, ",")]
+    require(entries or not text.strip(), f"{key}={text!r} names no source; {_SYNTAX}")
+    require(
+        len({entry.weight is None for entry in entries}) <= 1,
+        f"{key}={text!r} gives a weight to only some entries; give one to all, or to none to mix by size",
+    )
+    kept = [entry for entry in entries if entry.weight != 0]
+    require(kept or not entries, f"{key}={text!r} has only weights of zero; raise one")
+    return kept
+
+
+def parse_groups(kind: str, text: str) -> dict[str, list[Source]]:
+    """The named groups of `data.valid` or `data.test`. An unnamed one is called `kind`."""
+    groups: dict[str, list[Source]] = {}
+    for group in _split_outside_quotes(text, ";"):
+        named = _NAME.fullmatch(group)
+        name, entries = (named[1].strip(), named[2]) if named else (kind, group)
+        require(name not in groups, f"data.{kind} has two groups called {name!r}; start each with its own 'NAME: '")
+        groups[name] = parse_sources(f"data.{kind}", entries)
+    return groups
+
+
+def parse_split(text: str) -> tuple[Fraction, Fraction, Fraction]:
+    """The shares of training, validation and test data, which sum to 1."""
+    words = [word.strip() for word in re.split("[,/]", text.strip() or "1")]
+    valid = len(words) <= 3 and all(re.fullmatch(_NUMBER, word) and Fraction(word) >= 0 for word in words)
+    if not valid or Fraction(words[0]) == 0:
+        raise UserError(f"data.split={text!r} is not understood; give training, validation and test shares: '90,10,0'")
+    train, held_out, test = (Fraction(word) for word in [*words, "0", "0"][:3])
+    total = train + held_out + test
+    return train / total, held_out / total, test / total

@@ -1,0 +1,48 @@
+"""Which tokens of a corpus a range or a split selects. Boundaries are rounded as in Megatron."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from jaxllama.data.corpus import Corpus
+from jaxllama.data.sources import Source
+
+
+@dataclass(frozen=True)
+class Span:
+    label: str
+    corpus: Corpus
+    start: int
+    stop: int
+
+    @property
+    def tokens(self) -> int:
+        return self.stop - self.start
+
+    def overlap(self, other: "Span") -> int:
+        same_content = self.corpus.fingerprint == other.corpus.fingerprint
+        return max(0, min(self.stop, other.stop) - max(self.start, other.start)) if same_content else 0
+
+
+def boundaries(count: int, source: Source, shares: Sequence[Fraction]) -> list[int]:
+    """Cuts the source's range of `count` items into consecutive parts. The first absorbs the rounding."""
+    first, last = round(source.start * count), round(source.end * count)
+    later = [round(share * (last - first)) for share in shares[1:]]
+    return list(itertools.accumulate([first, last - first - sum(later), *later]))
+
+
+def has_enough_documents(corpus: Corpus, source: Source, shares: Sequence[Fraction]) -> bool:
+    cuts = boundaries(corpus.documents, source, shares)
+    return all(stop > start for (start, stop), share in zip(itertools.pairwise(cuts), shares, strict=True) if share)
+
+
+def select(corpus: Corpus, source: Source, shares: Sequence[Fraction], *, by_documents: bool) -> list[Span]:
+    """One span for each share."""
+    if by_documents:
+        cuts = [corpus.document_start(cut) for cut in boundaries(corpus.documents, source, shares)]
+    else:
+        cuts = boundaries(corpus.tokens, source, shares)
+    whole = (source.start, source.end) == (0, 1)
+    label = source.path if whole else f"{float(source.start):g}:{float(source.end):g} {source.path}"
+    return [Span(label, corpus, start, stop) for start, stop in itertools.pairwise(cuts)]

@@ -1,0 +1,1 @@
+"""SentencePiece, Hugging Face and byte tokenizers behind one interface."""

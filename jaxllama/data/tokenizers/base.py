@@ -1,0 +1,51 @@
+"""What every tokenizer offers."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import tokenizers
+
+
+class Tokenizer(ABC):
+    kind: ClassVar[str]
+    file_name: ClassVar[str]  # where `definition` goes in a run's tokenizer folder
+
+    vocab_size: int
+    bos_id: int | None
+    eos_id: int | None
+
+    def __init__(self, definition: bytes, options: dict[str, Any]) -> None:
+        """`definition` and `options` are all that is stored, and must be enough to make the tokenizer again."""
+        self.definition = definition
+        self.options = options
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.definition, self.options)
+
+    @property
+    def adds_bos(self) -> bool:
+        """The tokenizer's own habit, which `data.add_bos` follows unless it is set."""
+        return self.options.get("adds_bos", False)
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(f"{self.kind} {self.bos_id} {self.eos_id} ".encode() + self.definition).hexdigest()[:32]
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> Sequence[Sequence[int] | np.ndarray]:
+        """Adds no special token, and treats the spelling of one as ordinary text."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """Leaves out special tokens."""
+
+    @abstractmethod
+    def token_bytes(self) -> np.ndarray:
+        """The length in UTF-8 of each id's text, for bits per byte. Special tokens have none."""
+
+    @abstractmethod
+    def to_hugging_face(self) -> tokenizers.Tokenizer:
+        """A new `tokenizers` object that gives the same ids."""

@@ -1,0 +1,89 @@
+"""Tokenizers of the `tokenizers` library.
+
+`tokenizer.json` is used as it is written. transformers' classes rebuild it their own way, which changes some ids.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from jaxllama.common.errors import require
+from jaxllama.data.tokenizers.base import Tokenizer
+
+# For a tokenizer that comes without a config to name its special tokens.
+_USUAL = {
+    "bos_token": ("<s>", "<|begin_of_text|>", "<bos>"),
+    "eos_token": ("</s>", "<|end_of_text|>", "<|endoftext|>", "<eos>"),
+}
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    kind = "huggingface"
+    file_name = "tokenizer.json"
+
+    def __init__(self, definition: bytes, options: dict[str, Any]) -> None:
+        super().__init__(definition, options)
+        self._backend = self.to_hugging_face()
+        self._backend.encode_special_tokens = True
+        self.vocab_size = max(self._backend.get_vocab().values()) + 1
+        self.bos_id, self.eos_id = self._special_id("bos_token"), self._special_id("eos_token")
+
+    def _special_id(self, role: str) -> int | None:
+        named = self.options.get(role)
+        ids = [self._backend.token_to_id(token) for token in ([named] if named else _USUAL[role])]
+        require(not named or ids[0] is not None, f"its {role} {named!r} is not in its vocabulary")
+        return next((i for i in ids if i is not None), None)
+
+    @property
+    def adds_bos(self) -> bool:
+        plain, marked = (self._backend.encode("a", add_special_tokens=flag).ids for flag in (False, True))
+        return self.options.get("adds_bos", marked[:1] == [self.bos_id] != plain[:1])
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode([int(i) for i in ids])
+
+    def token_bytes(self) -> np.ndarray:
+        byte_level = "ByteLevel" in json.dumps(json.loads(self.definition)["decoder"])
+        lengths = np.zeros(self.vocab_size, np.int32)
+        # Decoders treat a first token differently, so measure each one after another.
+        anchor = self.encode(["a"])[0][-1:]
+        anchor_length = len(self.decode(anchor).encode())
+        for token, index in self._backend.get_vocab(with_added_tokens=False).items():
+            if byte_level:
+                lengths[index] = len(token)
+            elif re.fullmatch("<0x[0-9A-F]{2}>", token):
+                lengths[index] = 1
+            else:
+                lengths[index] = len(self.decode([*anchor, index]).encode()) - anchor_length
+        for index, added in self._backend.get_added_tokens_decoder().items():
+            lengths[index] = 0 if added.special else len(added.content.encode())
+        return lengths
+
+    def to_hugging_face(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_buffer(self.definition)
+        # Published files often keep these from fine-tuning, and they would cut or pad every document.
+        backend.no_truncation()
+        backend.no_padding()
+        if isinstance(backend.model, models.BPE):
+            backend.model.dropout = None
+        return backend
+
+
+def gpt2_definition(vocab_json: bytes, merges_txt: bytes) -> bytes:
+    """The `tokenizer.json` of a GPT-2 pair."""
+    vocab = json.loads(vocab_json)
+    lines = [line.removesuffix("\r") for line in merges_txt.decode("utf-8-sig").split("\n")]
+    merges = [tuple(line.split(" ")) for line in lines if line.strip() and not line.startswith("#version")]
+    backend = tokenizers.Tokenizer(models.BPE(vocab, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([token for tokens in _USUAL.values() for token in tokens if token in vocab])
+    return backend.to_str().encode()

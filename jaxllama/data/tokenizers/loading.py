@@ -1,0 +1,122 @@
+"""Finds the tokenizer that `data.tokenizer` names, and stores one in a run directory."""
+
+import json
+import posixpath
+import re
+from typing import Any
+
+from jaxllama.common import formats, paths
+from jaxllama.common.errors import UserError, require
+from jaxllama.data.tokenizers.base import Tokenizer
+from jaxllama.data.tokenizers.byte import ByteTokenizer
+from jaxllama.data.tokenizers.hugging_face import HuggingFaceTokenizer, gpt2_definition
+from jaxllama.data.tokenizers.sentence_piece import SentencePieceTokenizer
+
+_KINDS: dict[str, Any] = {kind.kind: kind for kind in (ByteTokenizer, HuggingFaceTokenizer, SentencePieceTokenizer)}
+_RECORD = "jaxllama.json"
+_CONFIGS = ("special_tokens_map.json", "tokenizer_config.json")
+_HUB_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja", *_CONFIGS]
+_FORMS = (
+    "Set data.tokenizer to a SentencePiece .model, a tokenizer.json, a Hugging Face folder or hub name, "
+    "'vocab.json,merges.txt', 'bytes' or 'train:N'."
+)
+
+
+def pieces_to_train(spec: str) -> int | None:
+    """N, if the spec is `train:N`."""
+    if not spec.startswith("train:"):
+        return None
+    require(re.fullmatch(r"train:\d{1,9}", spec), f"data.tokenizer={spec!r} needs a number of pieces: 'train:32000'")
+    return int(spec.removeprefix("train:"))
+
+
+def load(spec: str) -> Tokenizer:
+    """Any form but `train:N`. No code that comes with a tokenizer is run."""
+    try:
+        return _load(spec)
+    except Exception as error:  # both libraries raise bare exceptions for a malformed file
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise UserError(f"data.tokenizer={spec!r} cannot be loaded: {reason.rstrip('.')}. {_FORMS}") from error
+
+
+def _load(spec: str) -> Tokenizer:
+    if spec == "bytes":
+        return ByteTokenizer(b"", {})
+    path = paths.absolute(spec)
+    if "," in spec and not paths.exists(path):
+        pair = [paths.read_bytes(paths.absolute(part.strip())) for part in spec.split(",", 1)]
+        return HuggingFaceTokenizer(gpt2_definition(*pair), {})
+    if paths.filesystem(path).isdir(path):
+        return _from_folder(path)
+    if paths.exists(path):
+        return _from_file(path)
+    is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", spec) and not spec.lower().endswith((".json", ".model"))
+    require(is_hub_name, "there is no such file or folder")
+    import huggingface_hub
+
+    try:
+        return _from_folder(huggingface_hub.snapshot_download(spec, allow_patterns=_HUB_FILES))
+    except Exception as error:
+        raise UserError(
+            f"it is no local path, and the Hugging Face hub did not give it ({type(error).__name__})"
+        ) from error
+
+
+def _from_file(path: str) -> Tokenizer:
+    if path.lower().endswith(".json"):
+        definition = paths.read_bytes(path).removeprefix(b"\xef\xbb\xbf")
+        return HuggingFaceTokenizer(definition, _options(posixpath.dirname(path)))
+    return SentencePieceTokenizer(paths.read_bytes(path), {})
+
+
+def _from_folder(folder: str) -> Tokenizer:
+    names = paths.names_in(folder)
+    if _RECORD in names:
+        return restore(folder)
+    if "tokenizer.json" in names:
+        return _from_file(f"{folder}/tokenizer.json")
+    if "tokenizer.model" in names:
+        # Llama's tokenizer class, which such folders name, adds BOS unless its config says otherwise.
+        options = {"adds_bos": "tokenizer_config.json" in names, **_options(folder)}
+        return SentencePieceTokenizer(paths.read_bytes(f"{folder}/tokenizer.model"), options)
+    require({"vocab.json", "merges.txt"} <= set(names), "it holds no tokenizer.json, tokenizer.model or GPT-2 pair")
+    pair = [paths.read_bytes(f"{folder}/{name}") for name in ("vocab.json", "merges.txt")]
+    return HuggingFaceTokenizer(gpt2_definition(*pair), _options(folder))
+
+
+def _options(folder: str) -> dict[str, Any]:
+    """What a Hugging Face folder says about its tokenizer outside the tokenizer's own file."""
+    config: dict[str, Any] = {}
+    for path in (f"{folder}/{name}" for name in _CONFIGS):
+        if paths.exists(path):
+            config |= {key: value for key, value in json.loads(paths.read_bytes(path)).items() if value is not None}
+    if paths.exists(template := f"{folder}/chat_template.jinja"):
+        config["chat_template"] = paths.read_bytes(template).decode()
+    tokens = {role: config[role] for role in ("bos_token", "eos_token", "pad_token") if role in config}
+    options = {role: token["content"] if isinstance(token, dict) else token for role, token in tokens.items()}
+    renamed = {"add_bos_token": "adds_bos", "chat_template": "chat_template"}
+    return options | {ours: config[theirs] for theirs, ours in renamed.items() if theirs in config}
+
+
+def save(tokenizer: Tokenizer, folder: str) -> None:
+    if tokenizer.file_name:
+        paths.write_bytes(f"{folder}/{tokenizer.file_name}", tokenizer.definition)
+    record = {"kind": tokenizer.kind, "options": tokenizer.options, "fingerprint": tokenizer.fingerprint}
+    paths.write_json(f"{folder}/{_RECORD}", formats.stamp("tokenizer", record))
+
+
+def is_saved(folder: str) -> bool:
+    return paths.exists(f"{folder}/{_RECORD}")
+
+
+def restore(folder: str) -> Tokenizer:
+    require(is_saved(folder), f"{folder}/{_RECORD} is missing; restore the tokenizer folder from a copy")
+    record = formats.unstamp("tokenizer", paths.read_json(f"{folder}/{_RECORD}"), f"{folder}/{_RECORD}")
+    kind = _KINDS[record["kind"]]
+    damaged = f"{folder}/{kind.file_name} is missing or damaged; restore it from a copy"
+    try:
+        tokenizer = kind(paths.read_bytes(f"{folder}/{kind.file_name}") if kind.file_name else b"", record["options"])
+    except Exception as error:
+        raise UserError(damaged) from error
+    require(tokenizer.fingerprint == record["fingerprint"], damaged)
+    return tokenizer

@@ -1,0 +1,45 @@
+"""A tokenizer as the files that `AutoTokenizer` reads."""
+
+from tokenizers import processors
+
+from jaxllama.common import paths
+from jaxllama.common.errors import RunError
+from jaxllama.data.tokenizers.base import Tokenizer
+
+# The kinds of text on which converted tokenizers are known to go wrong.
+PROBES = (
+    "Hello world",
+    " a leading space, and a trailing one ",
+    "def f(x):\n    if x:\n\t\treturn  1234567.5\n\n",
+    "naïve café 🦙🎉 你好，世界。",
+)
+
+
+def write(folder: str, tokenizer: Tokenizer, add_bos: bool, max_length: int) -> None:
+    converted = tokenizer.to_hugging_face()
+    ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+    special = {role: converted.id_to_token(index) for role, index in ids.items() if index is not None}
+    # A prompt must start as a training document did, whatever the tokenizer's own habit was.
+    start = [special["bos_token"]] if add_bos else []
+    converted.post_processor = processors.TemplateProcessing(
+        single=[*start, "$A"],
+        pair=[*start, "$A", *start, "$B:1"],
+        special_tokens=[(token, tokenizer.bos_id) for token in start],
+    )
+    converted.save(f"{folder}/tokenizer.json")
+    config = {
+        # The one class that takes tokenizer.json as it is, in transformers 4 and 5 alike.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **special,
+        **{key: tokenizer.options[key] for key in ("pad_token", "chat_template") if key in tokenizer.options},
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": max_length,
+    }
+    paths.write_json(f"{folder}/tokenizer_config.json", config)
+    for text, expected in zip(PROBES, tokenizer.encode(PROBES), strict=True):
+        found = converted.encode(text, add_special_tokens=False).ids
+        if found != list(expected):
+            raise RunError(
+                f"the exported tokenizer would give {found} for {text!r}, but training gave {list(expected)}"
+            )

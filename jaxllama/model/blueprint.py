@@ -1,0 +1,75 @@
+"""A model without its weights.
+
+Everything outside this package holds weights as a flat dictionary whose names are ours, so that neither the
+optimizer nor a checkpoint depends on Flax's types.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxllama.model.llama import Execution, Llama
+from jaxllama.model.settings import ModelSettings
+from jaxllama.parallel.layout import Axes
+
+Weights = dict[str, jax.Array]
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    shape: tuple[int, ...]
+    axes: Axes
+    role: str  # "projection", "embedding", "head" or "norm". Rank cannot tell: stacked norm gains have rank 2.
+
+
+def _named_params(model: Llama) -> dict[str, Any]:
+    return {".".join(map(str, path)): param for path, param in nnx.to_flat_state(nnx.state(model))}
+
+
+class Blueprint:
+    def __init__(self, settings: ModelSettings, execution: Execution) -> None:
+        self.settings = settings
+        self.execution = execution
+        abstract = jax.eval_shape(self._create, jax.ShapeDtypeStruct((), "uint32"))
+        self.specs = {
+            name: WeightSpec(param.shape, ("layers",) * name.startswith("blocks.") + param.axes, param.role)
+            for name, param in _named_params(abstract).items()
+        }
+        self._graph, state = nnx.split(abstract)
+        self._params = list(nnx.to_flat_state(state))
+
+    def _create(self, seed: jax.Array) -> Llama:
+        return Llama(self.settings, self.execution, nnx.Rngs(jax.random.key(seed)))
+
+    def initialize(self, seed: jax.Array) -> Weights:
+        return {name: param[...] for name, param in _named_params(self._create(seed)).items()}
+
+    def assemble(self, weights: Weights) -> Llama:
+        filled = [
+            (path, old.replace(weights[name])) for name, (path, old) in zip(self.specs, self._params, strict=True)
+        ]
+        return nnx.merge(self._graph, nnx.from_flat_state(filled))
+
+    def is_cast(self, name: str) -> bool:
+        """Whether a weight is computed with in half precision.
+
+        The embedding is not: its gradient is a running sum over a token's occurrences, which bfloat16 would round away.
+        """
+        return self.specs[name].role in ("projection", "head")
+
+    def compute_copy(self, weights: Weights) -> Weights:
+        return {name: w.astype(self.execution.dtype) if self.is_cast(name) else w for name, w in weights.items()}
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(spec.shape) for spec in self.specs.values())
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Forward and backward, as in the PaLM paper: attention counts in full, and recomputation not at all."""
+        model = self.settings
+        projections = sum(math.prod(spec.shape) for spec in self.specs.values() if spec.role == "projection")
+        attention = 2 * model.num_layers * model.num_heads * model.head_size * seq_len
+        return 6 * (projections + model.vocab_size * model.hidden_size + attention)

@@ -1,0 +1,84 @@
+"""The `model` section of the config."""
+
+import math
+from dataclasses import dataclass
+
+from jaxllama.common.errors import UserError, require, require_at_least, require_choice, require_positive
+
+REMAT_POLICIES = ("none", "keep_matmuls", "keep_qkv", "full")
+ATTENTION_KERNELS = ("auto", "cudnn", "reference")
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    kind: str
+    factor: float
+    low_frequency_factor: float = 1.0
+    high_frequency_factor: float = 4.0
+    original_length: float = 8192
+
+    @classmethod
+    def parse(cls, text: str) -> "RopeScaling | None":
+        if not text.strip():
+            return None
+        problem = UserError(
+            f"model.rope_scaling={text!r} is not understood; use 'linear FACTOR' or "
+            "'llama3 FACTOR LOW HIGH ORIGINAL_LENGTH' with LOW < HIGH, such as 'llama3 8 1 4 8192'"
+        )
+        kind, *words = text.split()
+        try:
+            numbers = [float(word) for word in words]
+        except ValueError:
+            raise problem from None
+        if (kind, len(numbers)) not in (("linear", 1), ("llama3", 4)) or not all(0 < n < math.inf for n in numbers):
+            raise problem
+        scaling = cls(kind, *numbers)
+        if scaling.low_frequency_factor >= scaling.high_frequency_factor or scaling.original_length % 1:
+            raise problem
+        return scaling
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    num_layers: int = 12
+    hidden_size: int = 768
+    num_heads: int = 12
+    num_kv_heads: int = 0
+    head_size: int = 0
+    mlp_size: int = 0
+    vocab_size: int = 0
+    rope_theta: float = 10000.0
+    rope_scaling: str = ""
+    norm_eps: float = 1e-5
+    init_std: float = 0.02
+    tie_embeddings: bool = False
+    remat: str = "none"
+    attention: str = "auto"
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "model", self, "num_layers", "hidden_size", "num_heads")
+        require_at_least(0, "model", self, "num_kv_heads", "head_size", "mlp_size", "vocab_size")
+        require_positive("model", self, "rope_theta", "norm_eps", "init_std")
+        require_choice("model.remat", self.remat, REMAT_POLICIES)
+        require_choice("model.attention", self.attention, ATTENTION_KERNELS)
+        RopeScaling.parse(self.rope_scaling)
+        # transformers refuses such a model even with an explicit head size, so it could never be exported.
+        require(
+            self.hidden_size % self.num_heads == 0,
+            f"model.hidden_size={self.hidden_size} is not a multiple of model.num_heads={self.num_heads}; change one",
+        )
+        derived = {
+            "num_kv_heads": self.num_heads,
+            "head_size": self.hidden_size // self.num_heads,
+            "mlp_size": 256 * math.ceil(8 * self.hidden_size / 3 / 256),  # the Llama paper's rule
+        }
+        for name, value in derived.items():
+            object.__setattr__(self, name, getattr(self, name) or value)
+        require(
+            self.num_heads % self.num_kv_heads == 0,
+            f"model.num_heads={self.num_heads} is not a multiple of model.num_kv_heads={self.num_kv_heads}; change one",
+        )
+        require(
+            self.head_size % 2 == 0,
+            f"the head size is {self.head_size}, but RoPE rotates pairs of channels; set an even model.head_size",
+        )

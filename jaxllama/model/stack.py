@@ -1,0 +1,25 @@
+"""Runs identical blocks whose weights are stacked along a leading layer axis."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+_policies = jax.checkpoint_policies
+# What each policy keeps of a block for the backward pass; the rest is computed again.
+_KEPT = {
+    "keep_matmuls": _policies.dots_with_no_batch_dims_saveable,
+    "keep_qkv": _policies.save_only_these_names("qkv", "attention_output"),
+    "full": _policies.nothing_saveable,
+}
+
+
+def run_stack(blocks: Any, x_BTD: jax.Array, context: Any, *, remat: str, unroll: bool) -> jax.Array:
+    """Applies `block(x, context)` for each layer in turn."""
+
+    def layer(x_BTD: jax.Array, block: Callable[..., jax.Array]) -> tuple[jax.Array, None]:
+        return block(x_BTD, context), None
+
+    # A rolled loop already stops the compiler from merging the recomputation with the original.
+    body = layer if remat == "none" else jax.checkpoint(layer, policy=_KEPT[remat], prevent_cse=unroll)
+    return jax.lax.scan(body, x_BTD, blocks, unroll=unroll)[0]

@@ -1,0 +1,45 @@
+"""The `optimizer` section of the config."""
+
+from dataclasses import dataclass
+
+from jaxllama.common.errors import require, require_at_least, require_choice, require_positive
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    learning_rate: float = 3e-4
+    min_learning_rate: float = 0.0
+    schedule: str = "cosine"
+    schedule_unit: str = "steps"
+    warmup: int = 0
+    decay_end: int = 0
+    cooldown: int = 0
+    beta1: float = 0.9
+    beta2: float = 0.95
+    eps: float = 1e-8
+    weight_decay: float = 0.1
+    clip_norm: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "optimizer", self, "learning_rate", "min_learning_rate", "warmup", "decay_end", "cooldown")
+        require_at_least(0, "optimizer", self, "weight_decay", "clip_norm")
+        require_positive("optimizer", self, "eps")
+        require_choice("optimizer.schedule", self.schedule, ("cosine", "linear", "constant", "wsd"))
+        require_choice("optimizer.schedule_unit", self.schedule_unit, ("steps", "samples", "tokens"))
+        for name, beta in (("beta1", self.beta1), ("beta2", self.beta2)):
+            require(0 <= beta < 1, f"optimizer.{name}={beta} is out of range; use at least 0 and less than 1")
+        require(
+            self.min_learning_rate <= self.learning_rate,
+            f"optimizer.min_learning_rate={self.min_learning_rate} is above "
+            f"optimizer.learning_rate={self.learning_rate}; lower it",
+        )
+        require(
+            not self.decay_end or self.warmup < self.decay_end,
+            f"optimizer.decay_end={self.decay_end} counts from the start of the run, "
+            f"so it must be above optimizer.warmup={self.warmup}",
+        )
+        require(
+            (self.schedule == "wsd") == (self.cooldown > 0),
+            f"optimizer.cooldown={self.cooldown} does not go with optimizer.schedule={self.schedule}: "
+            "it is the length of wsd's decay, so set it for wsd and leave it at 0 otherwise",
+        )

@@ -1,0 +1,108 @@
+"""Several processes as one job: joining, agreeing and failing together.
+
+Messages go through the coordinator and not the devices, so waiting has no time limit: one host may tokenize for hours.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from jaxllama.common.console import log
+from jaxllama.common.errors import RunError, UserError
+from jaxllama.parallel import clusters
+from jaxllama.parallel.settings import DistributedSettings
+
+Result = TypeVar("Result")
+
+# A failed host leaves after the first, and the others miss it after the second: within a minute in all.
+_GRACE_SECONDS = 5
+_HEARTBEAT_TIMEOUT_SECONDS = 40
+
+_rounds = itertools.count()
+
+
+def start(settings: DistributedSettings) -> None:
+    cluster = clusters.detect(settings, os.environ)
+    if cluster is None or jax.distributed.is_initialized():
+        return
+    name, arguments = cluster
+    # That service would take SIGTERM from our handler, and stops ten or twenty steps late.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(**arguments, heartbeat_timeout_seconds=_HEARTBEAT_TIMEOUT_SECONDS)
+    except ValueError as error:
+        raise UserError(
+            f"cannot join the other processes through {name}: {error} "
+            "Set distributed.coordinator, distributed.num_processes and distributed.process_id."
+        ) from error
+    if not is_leader():
+        log.setLevel("ERROR")
+    log.info(f"joined {jax.process_count()} processes through {name}")
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def _coordinator() -> Any:
+    from jax._src import distributed  # private; the tests with several processes cover it
+
+    return distributed.global_state.client
+
+
+def _receive(key: str) -> Any:
+    while True:  # short waits, because Python handles signals only between them
+        try:
+            return json.loads(_coordinator().blocking_key_value_get(key, 5000))
+        except jax.errors.JaxRuntimeError as error:
+            if "DEADLINE_EXCEEDED" not in str(error):
+                raise
+
+
+def gather(value: Result) -> list[Result]:
+    """Every process's value, on every process. Values must survive JSON. All must call this in the same order."""
+    if jax.process_count() == 1:
+        return [value]
+    prefix = f"jaxllama/{next(_rounds)}"
+    _coordinator().key_value_set(f"{prefix}/{jax.process_index()}", json.dumps(value))
+    if is_leader():
+        values = [_receive(f"{prefix}/{index}") for index in range(jax.process_count())]
+        _coordinator().key_value_set(f"{prefix}/all", json.dumps(values))
+    return _receive(f"{prefix}/all")
+
+
+def on_leader(action: Callable[[], Result]) -> Result:
+    """Runs `action` on one process. All get its result, which must survive JSON, or its explained error."""
+    if jax.process_count() == 1:
+        return action()
+    outcome: list[Any] = ["", None]
+    try:
+        outcome[1] = action() if is_leader() else None
+    except (UserError, RunError) as error:
+        outcome = ["user" if isinstance(error, UserError) else "run", str(error)]
+    failure, result = gather(outcome)[0]
+    if failure:
+        raise (UserError if failure == "user" else RunError)(result)
+    return result
+
+
+def exit_now(status: int) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
+
+
+def exit_soon(status: int) -> None:
+    """After a failure, a process would wait at JAX's exit barrier for hosts that are waiting for it in a step."""
+    if jax.distributed.is_initialized():
+        timer = threading.Timer(_GRACE_SECONDS, exit_now, [status])
+        timer.daemon = True
+        timer.start()

@@ -1,0 +1,19 @@
+"""Process-wide JAX settings, which must be made before the first device is touched."""
+
+import os
+
+import jax
+
+# JAX takes 75% of a GPU by default. The 5% left here is for the CUDA context, cuBLAS and NCCL.
+_GPU_MEMORY_FRACTION = "0.95"
+
+
+def claim_gpu_memory() -> None:
+    if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & os.environ.keys():
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = _GPU_MEMORY_FRACTION
+
+
+def cache_compilations(cache_dir: str) -> None:
+    """Keeps compiled programs for the next launch, unless the user has chosen a place for them."""
+    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", f"{cache_dir}/compiled")

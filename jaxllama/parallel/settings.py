@@ -1,0 +1,52 @@
+"""The `mesh` and `distributed` sections of the config."""
+
+import math
+from dataclasses import asdict, dataclass
+
+from jaxllama.common.errors import require
+
+
+@dataclass(frozen=True)
+class MeshSettings:
+    data: int = 1
+    fsdp: int = -1
+    tensor: int = 1
+
+    def __post_init__(self) -> None:
+        sizes = asdict(self)
+        for axis, size in sizes.items():
+            require(size >= 1 or size == -1, f"mesh.{axis}={size} is not a size; use 1 or more, or -1 for the rest")
+        open_axes = [f"mesh.{axis}" for axis, size in sizes.items() if size == -1]
+        require(len(open_axes) <= 1, f"{' and '.join(open_axes)} are all -1; give all but one of them a size")
+
+    def sizes(self, device_count: int) -> dict[str, int]:
+        sizes = asdict(self)
+        fixed = math.prod(size for size in sizes.values() if size != -1)
+        resolved = {axis: max(device_count // fixed, 1) if size == -1 else size for axis, size in sizes.items()}
+        require(
+            math.prod(resolved.values()) == device_count,
+            f"{' x '.join(f'mesh.{axis}={size}' for axis, size in sizes.items())} does not fit {device_count} "
+            f"device(s); the sizes must multiply to {device_count}, so choose from {divisors(device_count)}",
+        )
+        return resolved
+
+
+def divisors(number: int) -> str:
+    return ", ".join(str(divisor) for divisor in range(1, number + 1) if number % divisor == 0)
+
+
+@dataclass(frozen=True)
+class DistributedSettings:
+    coordinator: str = ""
+    num_processes: int = 0
+    process_id: int = -1
+
+    def __post_init__(self) -> None:
+        if (self.coordinator, self.num_processes, self.process_id) == ("", 0, -1):
+            return
+        require(
+            self.coordinator.rpartition(":")[2].isdecimal() and 0 <= self.process_id < self.num_processes,
+            f"distributed.coordinator={self.coordinator!r}, distributed.num_processes={self.num_processes} and "
+            f"distributed.process_id={self.process_id} do not go together; give HOST:PORT, a count and an id below "
+            "it, or leave out all three to have them detected",
+        )

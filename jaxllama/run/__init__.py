@@ -1,0 +1,1 @@
+"""Assembly of whole jobs: the only code that sees the whole config."""

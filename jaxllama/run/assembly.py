@@ -1,0 +1,56 @@
+"""Steps that several commands share on the way from a config to something that runs."""
+
+import dataclasses
+import posixpath
+from collections.abc import Sequence
+
+import jax
+
+from jaxllama.common import paths
+from jaxllama.common.errors import require
+from jaxllama.config.schema import Config
+from jaxllama.data.tokenizers import loading
+from jaxllama.parallel import processes, runtime
+from jaxllama.parallel.layout import Layout
+from jaxllama.training import memory
+from jaxllama.training.engine import Engine
+
+
+def start_runtime(config: Config) -> Config:
+    """Joins the other processes, and returns the config with its folders decided."""
+    runtime.claim_gpu_memory()
+    processes.start(config.distributed)
+    config = with_folders(config, jax.process_count() > 1)
+    runtime.cache_compilations(config.data.cache_dir)
+    return config
+
+
+def with_folders(config: Config, several_hosts: bool) -> Config:
+    run_dir = paths.absolute(config.run_dir)
+    # Hosts rarely share a home folder, but they must share run_dir. A bucket has nothing beside it.
+    parent = posixpath.dirname(run_dir)
+    shared = f"{run_dir if parent.endswith(':') else parent}/jaxllama-cache"
+    cache_dir = paths.absolute(config.data.cache_dir or (shared if several_hosts else paths.user_cache()))
+    return dataclasses.replace(config, run_dir=run_dir, data=dataclasses.replace(config.data, cache_dir=cache_dir))
+
+
+def with_vocab_size(config: Config, tokenizer_size: int) -> Config:
+    vocab_size = config.model.vocab_size or tokenizer_size
+    require(
+        vocab_size >= tokenizer_size,
+        f"model.vocab_size={vocab_size} is less than the {tokenizer_size:,} ids of "
+        f"data.tokenizer={config.data.tokenizer!r}; set model.vocab_size=0 to follow the tokenizer",
+    )
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=vocab_size))
+
+
+def stated_vocab_size(config: Config) -> int | None:
+    """The vocabulary's size, if the config gives it away without a tokenizer being loaded."""
+    return config.model.vocab_size or loading.pieces_to_train(config.data.tokenizer)
+
+
+def fitting_engine(config: Config, devices: Sequence[jax.Device] | None) -> Engine:
+    layout = Layout.create(config.mesh, devices or jax.devices())
+    engine = Engine(config.model, config.optimizer, config.train, config.data.seq_len, layout)
+    memory.check_state_fits(engine)
+    return engine

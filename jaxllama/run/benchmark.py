@@ -1,0 +1,74 @@
+"""Times the engine's step, fed by the loader that `train` uses."""
+
+import contextlib
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import jax
+
+from jaxllama.common.console import log
+from jaxllama.config.schema import Config
+from jaxllama.data.corpus import SyntheticCorpus
+from jaxllama.data.loader import Loader, prefetch
+from jaxllama.data.mixture import Mixture
+from jaxllama.data.rows import Windows
+from jaxllama.data.spans import Span
+from jaxllama.data.tokenizers import loading
+from jaxllama.parallel import chips, processes
+from jaxllama.run import assembly
+from jaxllama.training import memory
+
+_ROUNDS = 3
+_ROUND_SECONDS = 3  # long enough for a GPU to settle at the clock speed that its power limit allows
+_MAX_ROUND_STEPS = 50
+
+
+def benchmark(config: Config, devices: Sequence[jax.Device] | None = None) -> dict[str, Any]:
+    config = assembly.start_runtime(config)
+    vocab_size = assembly.stated_vocab_size(config) or loading.load(config.data.tokenizer).vocab_size
+    config = assembly.with_vocab_size(config, vocab_size)
+    engine = assembly.fitting_engine(config, devices)
+    log.info(engine.describe())
+    corpus, batch_size = SyntheticCorpus(vocab_size), config.train.batch_size
+    rows = Mixture([Windows(Span("synthetic", corpus, 0, corpus.tokens), engine.seq_len)], [Fraction(1)], config.seed)
+    loader = Loader(rows.row, engine.layout.batch, engine.batch_shape)
+    batches = prefetch(lambda first: loader.batch(first, batch_size), itertools.count(0, batch_size))
+
+    with contextlib.closing(batches), memory.explained_out_of_memory(engine):
+        state = jax.block_until_ready(engine.initial_state(config.seed))
+
+        def seconds_per_step(steps: int) -> float:
+            nonlocal state
+            started, previous = time.perf_counter(), None
+            for _, batch in itertools.islice(batches, steps):
+                state, stats = engine.step(state, batch, config.optimizer.learning_rate)
+                jax.block_until_ready(previous)
+                previous = stats
+            jax.block_until_ready(state)
+            return (time.perf_counter() - started) / steps
+
+        first, second = seconds_per_step(1), seconds_per_step(1)
+        # The leader's count, because all processes must run the same steps.
+        steps = processes.on_leader(lambda: min(_MAX_ROUND_STEPS, math.ceil(_ROUND_SECONDS / second)))
+        seconds = statistics.median(seconds_per_step(steps) for _ in range(_ROUNDS))
+
+    speed, peak = batch_size * engine.seq_len / seconds, chips.peak_memory(engine.layout.device)
+    result = {
+        "tokens_per_second": speed,
+        "step_ms": 1000 * seconds,
+        "mfu": engine.mfu(speed),
+        "peak_gib": None if peak is None else peak / 2**30,
+        "compile_seconds": max(0, first - seconds),
+        "device": engine.layout.device.device_kind,
+    }
+    log.info(
+        "\n".join(
+            f"{key}: {x:,.3f}" if isinstance(x, float) else f"{key}: {x or 'unknown'}" for key, x in result.items()
+        )
+    )
+    return result

@@ -1,0 +1,97 @@
+"""What may change when a run is resumed or forked. A key that is not listed here may not."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from jaxllama.common.errors import UserError, require
+from jaxllama.config import schema
+from jaxllama.config.schema import Config
+from jaxllama.training.schedule import Position, Schedule
+
+# These do not change what is learned.
+_FREE_SECTIONS = ("mesh", "checkpoint", "eval", "stop", "log", "distributed")
+_FREE_KEYS = (
+    "run_dir",
+    "fork_from",
+    "model.remat",
+    "model.attention",
+    "data.valid",
+    "data.test",
+    "data.cache_dir",
+    "train.microbatch_size",
+    "train.max_nonfinite_steps",
+)
+# These are judged by the tokens that they give, so that files can move.
+DATA_KEYS = (
+    "data.train",
+    "data.split",
+    "data.tokenizer",
+    "data.text_field",
+    "data.add_bos",
+    "data.add_eos",
+    "data.skip_bad_records",
+)
+# These are judged by the learning rates that they give.
+_BUDGET_KEYS = ("train.steps", "train.samples", "train.tokens")
+_DECAY_END = "optimizer.decay_end"
+# A fork keeps the weights, and so the model; only its positions may be stretched, for a longer context.
+_FORK_MODEL_KEYS = ("model.remat", "model.attention", "model.rope_theta", "model.rope_scaling", "model.init_std")
+
+
+def differences(saved: Config, now: Config, among: Callable[[str], bool]) -> str:
+    before, after = (schema.flatten(schema.to_dict(config)) for config in (saved, now))
+    changed = [key for key in after if before[key] != after[key] and among(key)]
+    return "; ".join(f"{key} was {before[key]!r} and is now {after[key]!r}" for key in changed)
+
+
+def refusal(run_dir: str, step: int, problem: str) -> UserError:
+    return UserError(
+        f"cannot resume {run_dir}: {problem}. Undo the change, or choose a new run_dir; to carry the training state "
+        f"over to it, add --config.fork_from={run_dir}@{step}"
+    )
+
+
+def schedule_of(config: Config, origin: Position) -> Schedule:
+    return Schedule(config.train, config.optimizer, config.data.seq_len, origin)
+
+
+def check_resume(record: dict[str, Any], now: Config) -> None:
+    saved = schema.from_dict(record["config"])
+    judged_otherwise = (*_FREE_KEYS, *DATA_KEYS, *_BUDGET_KEYS, _DECAY_END)
+    changes = differences(
+        saved, now, lambda key: key not in judged_otherwise and key.split(".")[0] not in _FREE_SECTIONS
+    )
+    if changes:
+        raise refusal(now.run_dir, record["step"], changes)
+
+    old, new = (schedule_of(config, Position(**record["schedule_origin"])) for config in (saved, now))
+    budget_changes = differences(saved, now, lambda key: key in _BUDGET_KEYS)
+    if not _moves_learning_rate(old, new) or (budget_changes and now.optimizer.decay_end):
+        return
+    if not budget_changes:
+        raise refusal(now.run_dir, record["step"], differences(saved, now, lambda key: key == _DECAY_END))
+    raise UserError(
+        f"cannot resume {now.run_dir}: {budget_changes}, and that would move the learning rate. Choose with "
+        f"--config.{_DECAY_END}={old.decay_end} to keep the decay as it was, or --config.{_DECAY_END}={new.decay_end} "
+        f"to fit it to the new budget. For another schedule, use a new run_dir with fork_from={now.run_dir}@{record['step']}"
+    )
+
+
+def _moves_learning_rate(old: Schedule, new: Schedule) -> bool:
+    """Moving the end of the decay shows most at the last step that both schedules have."""
+    last = min(old.last_step, new.last_step)
+    return old.learning_rate(last) != new.learning_rate(last)
+
+
+def check_fork(record: dict[str, Any], now: Config) -> None:
+    saved = schema.from_dict(record["config"])
+    changes = differences(saved, now, lambda key: key.startswith("model.") and key not in _FORK_MODEL_KEYS)
+    require(not changes, f"fork_from={now.fork_from} keeps that run's model, but {changes}; undo the change")
+    schedule = schedule_of(now, Position(**record["position"]))
+    require(
+        schedule.last_step > record["step"],
+        f"fork_from={now.fork_from} has already spent the budget, which counts from the start of that run "
+        f"({', '.join(f'{v:,} {k}' for k, v in dataclasses.asdict(schedule.origin).items() if k != 'row')}); "
+        "raise train.steps, train.samples or train.tokens",
+    )

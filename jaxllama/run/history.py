@@ -1,0 +1,169 @@
+"""Where a launch starts: a checkpoint in `run_dir`, else the one that `fork_from` names, else nothing."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from jaxllama.checkpoint import arrays
+from jaxllama.checkpoint.folders import Damaged, StepFolders
+from jaxllama.common import paths
+from jaxllama.common.console import log
+from jaxllama.common.errors import UserError, require
+from jaxllama.config import schema
+from jaxllama.config.schema import Config
+from jaxllama.data.mixture import Mixture, Origin
+from jaxllama.parallel import processes
+from jaxllama.run import compatibility
+from jaxllama.run.directory import RunDirectory, check_config_version
+from jaxllama.training import saving
+from jaxllama.training.engine import Engine
+from jaxllama.training.schedule import Position, Schedule, Step
+from jaxllama.training.step import TrainState
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Course:
+    """The schedule and the row order that a run follows. Each may have taken over from another's at a fork."""
+
+    schedule: Schedule
+    mixture: Mixture
+
+    def record(self, config: Config, step: Step) -> Record:
+        """What a checkpoint keeps beside its arrays, to resume from it or to refuse to."""
+        return {
+            "config": schema.to_dict(config),
+            "position": dataclasses.asdict(step.after),
+            "schedule_origin": dataclasses.asdict(self.schedule.origin),
+            "data": {
+                "sources": _sources(self.mixture),
+                "origin": dataclasses.asdict(self.mixture.origin),
+                "taken": self.mixture.taken(step.after.row),
+                "order": self.mixture.order_digest(step.after.row),
+            },
+        }
+
+
+def _sources(mixture: Mixture) -> list[list[str]]:
+    return [[part.identity, str(share)] for part, share in zip(mixture.parts, mixture.shares, strict=True)]
+
+
+class History:
+    def __init__(self, config: Config, directory: RunDirectory) -> None:
+        self._directory = directory
+        self.run_dir, self._steps = processes.on_leader(lambda: _candidates(config, directory))
+        self.is_fork = self.run_dir != directory.path
+        self._folders = StepFolders(self.run_dir)
+        self._damage: dict[int, str] = {}
+        self.record: Record | None = self._next_record() if self._steps else None
+
+    @property
+    def step(self) -> int:
+        return self.record["step"] if self.record else 0
+
+    @property
+    def config(self) -> Config | None:
+        return schema.from_dict(self.record["config"]) if self.record else None
+
+    def _next_record(self) -> Record:
+        """That of the newest step not yet found damaged."""
+        for step in (step for step in reversed(self._steps) if step not in self._damage):
+            found = processes.on_leader(lambda step=step: _record_or_damage(self._folders, step))  # type: ignore[misc]
+            if not isinstance(found, str):
+                return found
+            self._note_damage(step, found)
+        # Nothing is moved: when every step fails, the storage may be at fault and not the checkpoints.
+        listed = "; ".join(f"{self._folders.path(step)}: {problem}" for step, problem in self._damage.items())
+        remedy = "Fork from another step" if self.is_fork else "To start again from step 0, choose a new run_dir"
+        raise UserError(f"no good checkpoint is left. {listed}. Restore one from a copy. {remedy}.")
+
+    def _note_damage(self, step: int, problem: str) -> None:
+        self._damage[step] = problem
+        log.warning(f"checkpoint {self._folders.path(step)} is damaged: {problem}")
+
+    def check(self, config: Config) -> None:
+        """The settings alone, which needs no data."""
+        if self.record:
+            (compatibility.check_fork if self.is_fork else compatibility.check_resume)(self.record, config)
+
+    def course(self, config: Config, mixture: Mixture) -> Course:
+        if self.record is None:
+            return Course(compatibility.schedule_of(config, Position()), mixture)
+        position, data = Position(**self.record["position"]), self.record["data"]
+        origin = position if self.is_fork else Position(**self.record["schedule_origin"])
+        if _sources(mixture) == data["sources"]:
+            continued = mixture.starting_at(Origin(**data["origin"]))
+            if continued.order_digest(position.row) == data["order"]:
+                return Course(compatibility.schedule_of(config, origin), continued)
+        if not self.is_fork:
+            raise compatibility.refusal(self.run_dir, self.step, self._data_change(config, mixture))
+        return Course(
+            compatibility.schedule_of(config, origin), mixture.starting_at(Origin(position.row, data["taken"]))
+        )
+
+    def _data_change(self, config: Config, mixture: Mixture) -> str:
+        assert self.record and self.config
+        before, now = self.record["data"]["sources"], _sources(mixture)
+        if before == now:
+            return "this jaxllama would put the rows in another order than the one that saved it"
+        keys = (*compatibility.DATA_KEYS, "data.valid")
+        changes = compatibility.differences(self.config, config, lambda key: key in keys)
+        was, is_now = (", ".join(identity for identity, _ in sources)[:300] for sources in (before, now))
+        return "the training data is no longer the same: " + (
+            changes or f"the files of data.train={config.data.train!r} have changed (content was {was}, now {is_now})"
+        )
+
+    def restore(self, config: Config, engine: Engine) -> TrainState:
+        """Falls back to older checkpoints, and leaves `record` at the one that it returns."""
+        while self.record:
+            try:
+                abstract = saving.to_groups(engine.abstract_state)
+                groups = arrays.read(self._folders.path(self.step), abstract, self.record["arrays"])
+            except Damaged as damage:
+                self._note_damage(self.step, str(damage))
+                self.record = self._next_record()
+                continue
+            self.check(config)
+            processes.on_leader(self._set_damage_aside)
+            log.info(f"{'forking' if self.is_fork else 'resuming'} from {self._folders.path(self.step)}")
+            return saving.from_groups(groups, engine.abstract_state)
+        log.info(f"no checkpoint in {self.run_dir}: starting from step 0")
+        return engine.initial_state(config.seed)
+
+    def _set_damage_aside(self) -> None:
+        for step in self._damage:
+            log.warning(f"moved the damaged step {step} to {self._folders.set_aside(step)}")
+
+
+def _record_or_damage(folders: StepFolders, step: int) -> Record | str:
+    try:
+        return folders.record(step)
+    except Damaged as damage:
+        return str(damage)
+
+
+def _candidates(config: Config, directory: RunDirectory) -> tuple[str, list[int]]:
+    parent, _, step = config.fork_from.rpartition("@")
+    require(
+        not parent or paths.absolute(parent) != directory.path,
+        f"fork_from={config.fork_from} names this run_dir, whose newest checkpoint would win; choose a new run_dir",
+    )
+    if steps := directory.checkpoints.steps():
+        return directory.path, steps
+    require(
+        not directory.saved_step and not directory.checkpoints.damaged(),
+        f"no good checkpoint is left in {directory.checkpoints.root}, though this run has saved before. "
+        "Restore one from a copy. To start again from step 0, choose a new run_dir.",
+    )
+    if not parent:
+        return directory.path, []
+    parent = paths.absolute(parent)
+    check_config_version(parent)
+    steps = StepFolders(parent).steps()
+    require(
+        int(step) in steps,
+        f"fork_from={config.fork_from}: {parent} has no checkpoint of that step; "
+        + (f"it has {', '.join(map(str, steps))}" if steps else "it has none, so check the path"),
+    )
+    return parent, [int(step)]

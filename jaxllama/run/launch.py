@@ -1,0 +1,150 @@
+"""One launch of `train`: everything before the first step, and the status that it leaves behind."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import jax
+
+from jaxllama.common.console import log
+from jaxllama.common.errors import Diverged, RunError, UserError
+from jaxllama.common.signals import Interrupted, Signals
+from jaxllama.config.schema import Config
+from jaxllama.data import datasets
+from jaxllama.data.encoding import Encoder
+from jaxllama.parallel import processes
+from jaxllama.run import assembly, compatibility, inputs
+from jaxllama.run.directory import RunDirectory
+from jaxllama.run.history import History
+from jaxllama.run.training_run import TrainingRun
+from jaxllama.training import memory
+from jaxllama.training.schedule import Position
+from jaxllama.training.stopping import kill_switch_is_set
+
+_STOPS = {
+    "kill_switch": "the kill switch {stop.kill_switch} exists; remove it to go on",
+    "signal": "a signal asked for it",
+    "time_limit": "stop.after_minutes={stop.after_minutes:g} has passed",
+    "step_interval": "stop.every_steps={stop.every_steps}",
+}
+
+
+def train(
+    config: Config,
+    *,
+    devices: Sequence[jax.Device] | None = None,
+    signals: Signals | None = None,
+    started: float | None = None,
+) -> None:
+    """Returns when the run has finished or stopped cleanly. `started` is this launch's start on the monotonic clock."""
+    started = started or time.monotonic()
+    compatibility.schedule_of(config, Position())  # refuses a run without a budget
+    with _failing_together(), (signals or Signals()).catching() as signals:
+        config = assembly.start_runtime(config)
+        directory = RunDirectory(config.run_dir)
+        if processes.on_leader(lambda: kill_switch_is_set(config.stop)):
+            with directory.claimed():
+                _stop_before_starting(config, directory, "kill_switch")
+            return
+        assembly.fitting_engine(assembly.with_vocab_size(config, assembly.stated_vocab_size(config) or 1), devices)
+        with directory.claimed(), _reporting_failure(directory):
+            try:
+                # Alone, there is nothing to save yet. Among several, leaving now would strand the others.
+                with signals.interrupting() if jax.process_count() == 1 else contextlib.nullcontext():
+                    run = _set_up(config, directory, devices)
+            except Interrupted:
+                _stop_before_starting(config, directory, "signal")
+                return
+            if run:
+                with memory.explained_out_of_memory(run.engine):
+                    reason = run.run(signals, started)
+                processes.on_leader(lambda: _conclude(config, directory, reason))
+
+
+def _set_up(config: Config, directory: RunDirectory, devices: Sequence[jax.Device] | None) -> TrainingRun | None:
+    """Quick refusals come before slow work. Returns nothing if the run has already finished."""
+    history = History(config, directory)
+    saved = history.config
+    if saved and config.data.tokenizer == saved.data.tokenizer:
+        history.check(config if config.model.vocab_size else assembly.with_vocab_size(config, saved.model.vocab_size))
+        same_data = not compatibility.differences(saved, config, lambda key: key in compatibility.DATA_KEYS)
+        if same_data and _says_finished(config, history, directory):
+            return None
+    listings = inputs.list_sources(config.data)
+    encoder = Encoder.create(config.data, inputs.run_tokenizer(config, listings, history, directory))
+    config = assembly.with_vocab_size(config, encoder.tokenizer.vocab_size)
+    history.check(config)
+    engine = assembly.fitting_engine(config, devices)
+    log.info(engine.describe())
+    data = inputs.open_datasets(config, listings, encoder)
+    course = history.course(config, data.train)
+    if _says_finished(config, history, directory):
+        return None
+    schedule = course.schedule
+    end = schedule.position(schedule.last_step)
+    datasets.describe(datasets.Datasets(course.mixture, data.valid, data.test), end.row)
+    log.info(f"budget: {end.steps:,} steps, {end.tokens:,} tokens")
+    if config.optimizer.warmup >= schedule.decay_end:
+        log.warning(f"the run ends within optimizer.warmup={config.optimizer.warmup}, before the learning rate peaks")
+    return TrainingRun(config, directory, history, engine, encoder, data, course)
+
+
+def _says_finished(config: Config, history: History, directory: RunDirectory) -> bool:
+    if history.record is None or history.is_fork:
+        return False
+    last_step = compatibility.schedule_of(config, Position(**history.record["schedule_origin"])).last_step
+    finished = history.step >= last_step and processes.on_leader(directory.status).get("state") == "finished"
+    if finished:
+        log.info(
+            f"{directory.path} has already finished at step {history.step}, so there is nothing to do. "
+            "Raise the budget to train on, or choose another run_dir."
+        )
+    return finished
+
+
+def _stop_message(config: Config, directory: RunDirectory, reason: str) -> str:
+    return f"stopped at step {directory.step}: {_STOPS[reason].format(stop=config.stop)}"
+
+
+def _stop_before_starting(config: Config, directory: RunDirectory, reason: str) -> None:
+    message = _stop_message(config, directory, reason)
+    processes.on_leader(lambda: directory.report_early_end("stopped", reason, message))
+    log.info(message)
+
+
+def _conclude(config: Config, directory: RunDirectory, reason: str) -> None:
+    message = _stop_message(config, directory, reason) if reason else f"finished at step {directory.step}"
+    directory.write_status("stopped" if reason else "finished", reason, message)
+    log.info(message + (". The same command carries on from there." if reason else f"; the run is in {directory.path}"))
+
+
+@contextmanager
+def _reporting_failure(directory: RunDirectory) -> Iterator[None]:
+    try:
+        yield
+    except Diverged as error:
+        kept = ", ".join(map(str, directory.checkpoints.steps()))
+        remedy = (
+            f"Steps {kept} are kept: use fork_from={directory.path}@STEP in a new run_dir" if kept else "Start again"
+        )
+        message = f"the run diverged: {error}. {remedy}, with a lower optimizer.learning_rate or other data."
+        directory.report_early_end("failed", "diverged", message)
+        raise Diverged(message) from None
+    except OSError as error:
+        message = f"a storage fault ended the run ({error}); make room or repair it, then run the same command again"
+        directory.report_early_end("failed", "error", message)
+        raise RunError(message) from error
+    except Exception as error:
+        explained = isinstance(error, UserError | RunError)
+        directory.report_early_end("failed", "error", str(error) if explained else f"{type(error).__name__}: {error}")
+        raise
+
+
+@contextmanager
+def _failing_together() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        processes.exit_soon(2 if isinstance(error, UserError) else 1)
+        raise

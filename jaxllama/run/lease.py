@@ -1,0 +1,118 @@
+"""Keeps two runs out of one run directory.
+
+A lease with a heartbeat, and not a file lock: object stores have no locks, and a network file system may keep the
+lock of a machine that has died.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from typing import Any
+
+import psutil
+
+from jaxllama.common import paths
+from jaxllama.common.console import log
+from jaxllama.common.errors import RunError, UserError
+
+HEARTBEAT_SECONDS = 5.0
+EXPIRY_SECONDS = 30.0
+
+
+def _machine() -> str:
+    """Equal only where process ids mean the same. A container shares its host's boot id and may share its name."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as boot_id:
+            return f"{socket.gethostname()} {boot_id.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _birth(pid: int) -> int | None:
+    """Seconds from boot to the start of a live process, which tells it from a later one with the same id."""
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else round(process.create_time() - psutil.boot_time())
+    except psutil.Error:
+        return None
+
+
+class Lease:
+    def __init__(self, run_dir: str) -> None:
+        self._run_dir = run_dir
+        self._path = f"{run_dir}/lease.json"
+        self.token = uuid.uuid4().hex
+        self._lost = False
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_alive, daemon=True, name="lease")
+
+    def _content(self) -> bytes:
+        holder = {"machine": _machine(), "pid": os.getpid(), "birth": _birth(os.getpid())}
+        return json.dumps({"token": self.token, **holder, "time": time.time()}).encode()
+
+    def holder(self) -> dict[str, Any] | None:
+        try:
+            return dict(json.loads(paths.read_bytes(self._path)))
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError):  # cut short by a crash, or being written now
+            return {}
+
+    def acquire(self) -> None:
+        if (holder := self.holder()) is not None:
+            self._refuse_if_alive(holder)
+            paths.remove(self._path)
+        try:
+            paths.create_new(self._path, self._content())
+        except FileExistsError:
+            raise self._refusal(self.holder() or {}) from None
+        self._thread.start()
+
+    def _refuse_if_alive(self, holder: dict[str, Any]) -> None:
+        if holder.get("machine") == _machine():
+            birth = _birth(holder["pid"])
+            if birth is not None and abs(birth - holder["birth"]) <= 2:
+                raise self._refusal(holder)
+            return
+        # Watching for a change needs no agreement between two machines' clocks.
+        log.info(f"{self._run_dir} was last used on another machine; listening {EXPIRY_SECONDS:g} s for a heartbeat")
+        deadline = time.monotonic() + EXPIRY_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(HEARTBEAT_SECONDS / 5)
+            if (now := self.holder()) is None:
+                return
+            if now != holder:
+                raise self._refusal(now)
+
+    def _refusal(self, holder: dict[str, Any]) -> UserError:
+        where = str(holder.get("machine", "another machine")).split(" ")[0]
+        return UserError(
+            f"run_dir={self._run_dir} is in use by a live run (process {holder.get('pid', '?')} on {where}); "
+            "stop that one, or choose another run_dir"
+        )
+
+    def _is_taken(self) -> bool:
+        self._lost = self._lost or (self.holder() or {}).get("token", self.token) != self.token
+        return self._lost
+
+    def _keep_alive(self) -> None:
+        while not self._closing.wait(HEARTBEAT_SECONDS):
+            with contextlib.suppress(Exception):  # a storage fault is reported by the writes that matter
+                if not self._is_taken():
+                    paths.write_bytes(self._path, self._content())
+
+    def check(self, *, afresh: bool = False) -> None:
+        """A run that was frozen for a while may find its place taken. It must then write nothing more."""
+        if self._is_taken() if afresh else self._lost:
+            raise RunError(f"another run has taken over run_dir={self._run_dir}, so this one ends without saving")
+
+    def release(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        with contextlib.suppress(OSError):
+            if not self._is_taken():
+                paths.remove(self._path)

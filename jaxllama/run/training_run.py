@@ -1,0 +1,115 @@
+"""Wires the loop to its data, listeners and tasks, and runs it."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from jaxllama.checkpoint.writer import Writer
+from jaxllama.common.signals import Signals
+from jaxllama.config.schema import Config
+from jaxllama.data.datasets import Datasets
+from jaxllama.data.encoding import Encoder
+from jaxllama.data.loader import Loader, prefetch
+from jaxllama.parallel import processes
+from jaxllama.run.directory import RunDirectory
+from jaxllama.run.history import Course, History
+from jaxllama.training import metric_files
+from jaxllama.training.engine import Engine
+from jaxllama.training.evaluation import Evaluator
+from jaxllama.training.loop import Periodic, Task, run_steps
+from jaxllama.training.monitor import Monitor, Result, divergence_guard
+from jaxllama.training.reporting import Console, LineWriter, Reporter
+from jaxllama.training.samples import Sampler
+from jaxllama.training.saving import Saver
+from jaxllama.training.schedule import Step
+from jaxllama.training.step import TrainState
+from jaxllama.training.stopping import Stopper
+from jaxllama.training.watchdog import Watchdog
+
+
+@dataclass
+class TrainingRun:
+    config: Config
+    directory: RunDirectory
+    history: History
+    engine: Engine
+    encoder: Encoder
+    data: Datasets
+    course: Course
+
+    def __post_init__(self) -> None:
+        config, directory = self.config, self.directory
+        token_bytes = self.encoder.tokenizer.token_bytes()
+        self._last_step = self.course.schedule.last_step
+        self._evaluator = Evaluator(self.engine, token_bytes, config.train.batch_size, config.eval.batches)
+        self._sampler = Sampler(self.engine, self.encoder, config.eval.prompts, config.seed)
+        self._writer = Writer(directory.checkpoints, config.checkpoint, directory.on_saved)
+        self._saver = Saver(self._writer, config.checkpoint, self._last_step, self._record)
+        on_hang = functools.partial(directory.report_early_end, "failed", "hang")
+        self._watchdog = Watchdog(config.stop.hang_minutes, on_hang)
+
+    def run(self, signals: Signals, started: float) -> str:
+        """Returns why the run stopped early, or nothing if it finished."""
+        config, engine = self.config, self.engine
+        state = self.history.restore(config, engine)
+        processes.on_leader(self.directory.checkpoints.remove_unfinished)
+        self.directory.begin(config, self.history.step)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._watchdog.watching())
+            stack.callback(self._writer.close)
+            self._reporter = Reporter(self._open_writers(stack), engine, config.log.every_steps, self._last_step)
+            guard = divergence_guard(config.train.max_nonfinite_steps)
+            monitor = Monitor([self._on_step, self._reporter.on_step, guard, self._saver.on_step])
+            stopper = Stopper(config.stop, engine.layout, signals, started, self._saver.time_is_up)
+            batches = stack.enter_context(contextlib.closing(self._batches()))
+            every = config.eval.every_steps
+            # Saving first lets the checkpoint be written while the evaluation runs.
+            tasks: list[Task] = [
+                self._saver,
+                Periodic(range(every, self._last_step, every) if every else range(0), self._show),
+            ]
+            if every and self.history.step == 0:
+                self._evaluate(0, state, self.data.valid)
+
+            state, reason = run_steps(engine, state, batches, monitor, tasks, stopper, self._watchdog)
+
+            finished = self.directory.step >= self._last_step
+            with self._watchdog.patient():
+                if finished:
+                    self._show(self.directory.step, state)
+                    self._evaluate(self.directory.step, state, self.data.test)
+                self._saver.finish()
+        return "" if finished else reason
+
+    def _open_writers(self, stack: contextlib.ExitStack) -> list[LineWriter]:
+        if not processes.is_leader():
+            return []
+        lines = stack.enter_context(contextlib.closing(metric_files.json_lines(self.directory.path)))
+        events = stack.enter_context(
+            contextlib.closing(metric_files.TensorBoard(self.directory.path, self.history.step))
+        )
+        return [Console(self._last_step), lines, events]
+
+    def _batches(self) -> Any:
+        loader = Loader(self.course.mixture.row, self.engine.layout.batch, self.engine.batch_shape)
+        steps = self.course.schedule.steps_after(self.history.step)
+        return prefetch(lambda step: loader.batch(step.first_row, step.batch_size), steps)
+
+    def _on_step(self, result: Result) -> None:
+        self._watchdog.progress()
+        self.directory.lease.check()
+        self.directory.step = result.step.number
+
+    def _record(self, step: Step) -> dict[str, Any]:
+        self.directory.lease.check(afresh=processes.is_leader())
+        return self.course.record(self.config, step)
+
+    def _evaluate(self, step: int, state: TrainState, groups: dict[str, Any]) -> None:
+        for line in self._evaluator.lines(step, state.weights, groups):
+            self._reporter.write(line)
+
+    def _show(self, step: int, state: TrainState) -> None:
+        self._evaluate(step, state, self.data.valid)
+        for line in self._sampler.lines(step, state.weights):
+            self._reporter.write(line)

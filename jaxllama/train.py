@@ -1,0 +1,37 @@
+"""Trains a model, or resumes the run in run_dir.
+
+example: jaxllama train --config=7b --config.data.train='corpus/*.jsonl' --config.run_dir=runs/first
+"""
+
+import sys
+import time
+from collections.abc import Sequence
+
+from jaxllama.common import command
+from jaxllama.common.errors import require
+from jaxllama.common.signals import Signals
+from jaxllama.config import loading
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    started = time.monotonic()
+    parser = command.parser("train", __doc__)
+    loading.add_flag(parser)
+    arguments, overrides = parser.parse_known_args(argv)
+
+    def action() -> None:
+        config = loading.load(arguments.config, overrides)
+        require(
+            config.data.train,
+            f"{arguments.config} has no training data; name yours with --config.data.train='corpus/*.jsonl'",
+        )
+        with Signals().catching() as signals:  # from now, because importing JAX takes seconds
+            from jaxllama.run.launch import train
+
+            train(config, signals=signals, started=started)
+
+    return command.run(action)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

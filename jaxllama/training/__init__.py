@@ -1,0 +1,1 @@
+"""The schedule, the step, the loop and what it reports."""

@@ -1,0 +1,103 @@
+"""The step, compiled for one model on one mesh. `train` and `benchmark` both run this."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxllama.common.batch import Batch
+from jaxllama.common.console import size
+from jaxllama.common.errors import require
+from jaxllama.kernels import attention
+from jaxllama.model.blueprint import Blueprint
+from jaxllama.model.llama import Execution
+from jaxllama.model.settings import ModelSettings
+from jaxllama.optim import chain
+from jaxllama.optim.settings import OptimizerSettings
+from jaxllama.parallel import chips
+from jaxllama.parallel.layout import Layout
+from jaxllama.parallel.settings import divisors
+from jaxllama.training.settings import TrainSettings
+from jaxllama.training.step import Stats, TrainState, initial_state, train_step
+
+
+class Engine:
+    def __init__(
+        self, model: ModelSettings, optimizer: OptimizerSettings, train: TrainSettings, seq_len: int, layout: Layout
+    ) -> None:
+        _check_tensor_axis(model, layout.mesh.shape["tensor"])
+        self.layout = layout
+        self.seq_len = seq_len
+        self.batch_shape = layout.batch_shape(train.batch_size, train.microbatch_size)
+        work = attention.Workload(layout.device, train.dtype, model.head_size, seq_len)
+        kernel, self.attention_note = attention.choose(model.attention, work)
+        # On an H100 a rolled loop over the layers takes 22% longer. Elsewhere unrolling only slows compilation.
+        self.blueprint = Blueprint(model, Execution(train.dtype, kernel, unroll=layout.device.platform == "gpu"))
+        transform = chain.create(optimizer, {name: spec.role for name, spec in self.blueprint.specs.items()})
+
+        initialize = functools.partial(initial_state, self.blueprint, transform)
+        self.abstract_state: TrainState = jax.tree.map_with_path(self._place, jax.eval_shape(initialize, np.uint32(0)))
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+        # Without explicit output shardings, the moments would be created whole on every device.
+        self._initialize = self.jit(initialize, out_shardings=shardings)
+        self.jitted_step = self.jit(
+            functools.partial(train_step, self.blueprint, transform),
+            in_shardings=(shardings, layout.batch, layout.replicated),
+            out_shardings=(shardings, layout.replicated),
+            donate_argnums=0,
+        )
+
+    def _place(self, path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        """A weight, and whatever the optimizer keeps under its name, follows its axes. The rest are counters."""
+        spec = self.blueprint.specs[path[-1].key] if leaf.shape else None
+        sharding = self.layout.storage(spec.axes, spec.shape) if spec else self.layout.replicated
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        """`jax.jit`, with this mesh visible to the layers and this chip's compiler options."""
+
+        def on_mesh(*arguments: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(self.layout.mesh.abstract_mesh):
+                return function(*arguments)
+
+        on_mesh.__name__ = getattr(function, "func", function).__name__
+        return jax.jit(on_mesh, compiler_options=chips.compiler_options(self.layout.device.platform), **options)
+
+    def initial_state(self, seed: int) -> TrainState:
+        return self._initialize(np.uint32(seed))
+
+    def step(self, state: TrainState, batch: Batch, learning_rate: float) -> tuple[TrainState, Stats]:
+        """Returns before the device has finished. `state` is given up, to make room for the new one."""
+        return self.jitted_step(state, batch, np.float32(learning_rate))
+
+    def mfu(self, tokens_per_second: float) -> float | None:
+        """The share of the devices' peak that is useful work; None for a chip whose peak we do not know."""
+        peak = chips.peak_flops(self.layout.device.device_kind)
+        flops = self.blueprint.flops_per_token(self.seq_len) * tokens_per_second
+        return flops / (peak * self.layout.mesh.size) if peak else None
+
+    @property
+    def memory_limit(self) -> int:
+        return chips.memory_limit(self.layout.device, len(self.layout.mesh.local_devices))
+
+    def describe(self) -> str:
+        passes, rows = self.batch_shape
+        return (
+            f"model: {self.blueprint.parameter_count:,} parameters in {self.blueprint.execution.dtype}, "
+            f"attention {self.attention_note}\n"
+            f"devices: {self.layout.mesh.size} x {self.layout.device.device_kind} ({size(self.memory_limit)} usable) "
+            f"as {self.layout}; "
+            f"each step is {passes} pass(es) of {rows} rows x {self.seq_len} tokens"
+        )
+
+
+def _check_tensor_axis(model: ModelSettings, tensor: int) -> None:
+    common = math.gcd(model.num_kv_heads, model.mlp_size)
+    require(
+        common % tensor == 0,
+        f"{model.num_kv_heads} key/value heads and an MLP of {model.mlp_size} cannot be split over "
+        f"mesh.tensor={tensor}; use one of {divisors(common)}",
+    )

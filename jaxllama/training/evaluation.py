@@ -1,0 +1,58 @@
+"""Loss on held-out data. It reads the weights and changes nothing."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllama.common.batch import Batch
+from jaxllama.data.loader import Loader, prefetch
+from jaxllama.data.mixture import Mixture
+from jaxllama.model.blueprint import Blueprint, Weights
+from jaxllama.training.engine import Engine
+from jaxllama.training.reporting import Line
+from jaxllama.training.step import sum_over_passes, weighted_loss
+
+
+def _score(blueprint: Blueprint, weights: Weights, batch: Batch, token_bytes: jax.Array) -> jax.Array:
+    """The summed loss, and the tokens and bytes that it is for."""
+    compute_weights = blueprint.compute_copy(weights)
+    loss = sum_over_passes(functools.partial(weighted_loss, blueprint, compute_weights), batch)
+    return jnp.stack([loss, batch.weights.sum(), jnp.sum(batch.weights * token_bytes[batch.targets])])
+
+
+class Evaluator:
+    def __init__(self, engine: Engine, token_bytes: np.ndarray, batch_size: int, batches: int) -> None:
+        self._engine = engine
+        self._token_bytes = token_bytes
+        self._batch_size = batch_size
+        self._batches = batches
+        self._score = engine.jit(functools.partial(_score, engine.blueprint), out_shardings=engine.layout.replicated)
+
+    def lines(self, step: int, weights: Weights, groups: Mapping[str, Mixture]) -> Iterator[Line]:
+        for name, group in groups.items() if self._batches else ():
+            yield {"kind": "eval", "step": step, "name": name, **self._evaluate(weights, group)}
+
+    def _evaluate(self, weights: Weights, group: Mixture) -> Line:
+        """Always the group's first rows, and none of them twice."""
+        rows = min(self._batches * self._batch_size, group.rows_without_repeats)
+        loader = Loader(group.row, self._engine.layout.batch, self._engine.batch_shape)
+        batches = prefetch(
+            lambda first: loader.batch(first, min(self._batch_size, rows - first)), range(0, rows, self._batch_size)
+        )
+        totals = np.zeros(3)
+        with contextlib.closing(batches):
+            for _, batch in batches:
+                totals += np.asarray(self._score(weights, batch, self._token_bytes))
+        total_loss, tokens, size = totals.tolist()
+        loss = total_loss / tokens
+        return {
+            "loss": loss,
+            "perplexity": math.inf if loss > 700 else math.exp(loss),
+            "bits_per_byte": total_loss / math.log(2) / size if size else math.nan,
+            "tokens": round(tokens),
+        }

@@ -1,0 +1,141 @@
+"""`metrics.jsonl` and TensorBoard's event files, on a disk or on an object store, which cannot append."""
+
+import glob
+import json
+import math
+import os
+import shutil
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable
+
+from jaxllama.common import paths
+from jaxllama.common.console import log
+from jaxllama.training.reporting import Line
+
+UPLOAD_SECONDS = 30.0
+
+
+class _Uploader:
+    """Calls `upload` now and then in a thread, so that training never waits for the network, and once at the end."""
+
+    def __init__(self, upload: Callable[[], None]) -> None:
+        self._upload = upload
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._repeat, daemon=True, name="metrics")
+        self._thread.start()
+
+    def _repeat(self) -> None:
+        while not self._closing.wait(UPLOAD_SECONDS):
+            try:
+                self._upload()
+            except Exception as error:  # nothing is dropped, and the last upload does raise
+                log.warning(f"metrics could not be uploaded ({error}); trying again later")
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self._upload()
+
+
+def _encode(line: Line) -> bytes:
+    """JSON has no NaN or infinity, so those become null."""
+    plain = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in line.items()}
+    return json.dumps(plain).encode() + b"\n"
+
+
+class AppendedLines:
+    def __init__(self, run_dir: str) -> None:
+        self._file = open(f"{run_dir}/metrics.jsonl", "a+b", buffering=0)  # noqa: SIM115 - open for the whole run
+        # A crash or a full disk may have left half a line, which would spoil the next one too.
+        start = self._file.seek(max(0, self._file.seek(0, os.SEEK_END) - 2**20))
+        self._file.truncate(start + self._file.read().rfind(b"\n") + 1)
+
+    def write(self, line: Line) -> None:
+        self._file.write(_encode(line))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class SegmentedLines:
+    """Writes numbered files under `metrics/`, and folds them into `metrics.jsonl` as a launch starts and ends."""
+
+    def __init__(self, run_dir: str) -> None:
+        self._whole, self._segments = f"{run_dir}/metrics.jsonl", f"{run_dir}/metrics"
+        self._lines: list[bytes] = []
+        self._count = 0
+        self._fold()
+        self._uploader = _Uploader(self._upload)
+
+    def write(self, line: Line) -> None:
+        self._lines.append(_encode(line))
+
+    def _upload(self) -> None:
+        if lines := self._lines[:]:
+            paths.write_bytes(f"{self._segments}/{self._count:08}.jsonl", b"".join(lines))
+            self._count += 1
+            del self._lines[: len(lines)]
+
+    def _fold(self) -> None:
+        """If this is cut short, the newest lines come twice, and each supersedes its own copy."""
+        if segments := [f"{self._segments}/{name}" for name in paths.names_in(self._segments)]:
+            earlier = [self._whole] if paths.exists(self._whole) else []
+            paths.write_bytes(self._whole, b"".join(map(paths.read_bytes, earlier + segments)))
+            for segment in segments:
+                paths.remove(segment)
+
+    def close(self) -> None:
+        self._uploader.close()
+        self._fold()
+
+
+def json_lines(run_dir: str) -> AppendedLines | SegmentedLines:
+    return SegmentedLines(run_dir) if paths.is_remote(run_dir) else AppendedLines(run_dir)
+
+
+class TensorBoard:
+    def __init__(self, run_dir: str, restored_step: int) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import SessionLog
+
+        self._folder = f"{run_dir}/tensorboard"
+        remote = paths.is_remote(run_dir)
+        self._local = tempfile.mkdtemp(prefix="jaxllama-tensorboard-") if remote else self._folder
+        os.makedirs(self._local, exist_ok=True)
+        # SummaryWriter's thread dies on a full disk, and training would then block on its queue for ever.
+        self._events = EventsWriter(f"{self._local}/events", f".{uuid.uuid4().hex[:8]}")
+        # Tells TensorBoard to forget the steps that an earlier launch ran beyond its last checkpoint.
+        self._add(restored_step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._uploader = _Uploader(self._upload) if remote else None
+
+    def _add(self, step: int, **content: object) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._events.write_event(Event(wall_time=time.time(), step=step, **content))
+        self._events.flush()
+
+    def write(self, line: Line) -> None:
+        from tensorboardX import summary
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        if line["kind"] == "sample":
+            shown = "".join(f"    {row}\n" for row in (line["prompt"] + line["text"]).split("\n"))  # not as Markdown
+            self._add(line["step"], summary=summary.text(f"sample/{line['name']}", shown))
+            return
+        prefix = "train" if line["kind"] == "train" else f"eval/{line['name']}"
+        numbers = {key: x for key, x in line.items() if key != "step" and not isinstance(x, str)}
+        values = [Summary.Value(tag=f"{prefix}/{key}", simple_value=x) for key, x in numbers.items()]
+        self._add(line["step"], summary=Summary(value=values))
+
+    def _upload(self) -> None:
+        for path in glob.glob(f"{self._local}/events.*"):
+            paths.write_bytes(f"{self._folder}/{os.path.basename(path)}", paths.read_bytes(path))
+
+    def close(self) -> None:
+        self._events.close()
+        if self._uploader:
+            self._uploader.close()
+            shutil.rmtree(self._local)

@@ -1,0 +1,61 @@
+"""Reads each step's results one step late, so that the device always has the next step queued."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import jax
+
+from jaxllama.common.errors import Diverged
+from jaxllama.training.schedule import Step
+from jaxllama.training.step import Stats
+
+
+class Result(NamedTuple):
+    step: Step
+    stats: Stats  # as Python numbers
+    seconds: float
+
+
+Listener = Callable[[Result], None]
+
+
+class Monitor:
+    def __init__(self, listeners: Sequence[Listener]) -> None:
+        self._listeners = listeners
+        self._pending: tuple[Step, Stats] | None = None
+        self._clock: float | None = None
+
+    def record(self, step: Step, stats: Stats) -> None:
+        if self._clock is None:  # the first step has compiled by now, and that is not training time
+            self._clock = time.perf_counter()
+        self.flush()
+        self._pending = (step, stats)
+
+    def flush(self) -> None:
+        if self._pending is None or self._clock is None:
+            return
+        (step, on_device), self._pending = self._pending, None
+        stats = Stats(*(value.item() for value in jax.device_get(on_device)))
+        before, self._clock = self._clock, time.perf_counter()
+        for listener in self._listeners:
+            listener(Result(step, stats, self._clock - before))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work between steps: it sees every earlier result, and its time is no step's."""
+        self.flush()
+        yield
+        self._clock = time.perf_counter()
+
+
+def divergence_guard(limit: int) -> Listener:
+    def check(result: Result) -> None:
+        if result.stats.skipped_in_a_row >= limit:
+            raise Diverged(
+                f"the loss or its gradient was not finite for {limit} step(s) in a row, up to step "
+                f"{result.step.number} (train.max_nonfinite_steps={limit})"
+            )
+
+    return check

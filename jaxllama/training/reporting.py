@@ -1,0 +1,98 @@
+"""Turns results into the lines of `metrics.jsonl`, and hands them to every writer."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from jaxllama.common.console import duration, log, printable
+from jaxllama.training.engine import Engine
+from jaxllama.training.monitor import Result
+
+Line = dict[str, Any]
+
+
+class LineWriter(Protocol):
+    def write(self, line: Line) -> None: ...
+
+
+class Reporter:
+    def __init__(self, writers: Sequence[LineWriter], engine: Engine, every_steps: int, last_step: int) -> None:
+        self._writers = writers
+        self._engine = engine
+        self._every_steps = every_steps
+        self._last_step = last_step
+        self._tokens = 0
+        self._seconds = 0.0
+
+    def write(self, line: Line) -> None:
+        for writer in self._writers:
+            writer.write(line)
+
+    def on_step(self, result: Result) -> None:
+        step, stats, seconds = result
+        self._tokens += step.batch_size * step.seq_len
+        self._seconds += seconds
+        if stats.skipped_in_a_row:
+            log.warning(f"step {step.number} was skipped: loss {stats.loss}, gradient norm {stats.grad_norm}")
+        if not self._every_steps or (step.number % self._every_steps and step.number != self._last_step):
+            return
+        speed = self._tokens / self._seconds
+        self._tokens, self._seconds = 0, 0.0
+        mfu = self._engine.mfu(speed)
+        self.write(
+            {
+                "kind": "train",
+                "step": step.number,
+                "loss": stats.loss,
+                "grad_norm": stats.grad_norm,
+                "learning_rate": step.learning_rate,
+                "batch_size": step.batch_size,
+                "seq_len": step.seq_len,
+                "samples": step.after.samples,
+                "tokens": step.after.tokens,
+                "skipped_steps": stats.skipped,
+                "tokens_per_second": speed,
+                **({} if mfu is None else {"mfu": mfu}),
+            }
+        )
+
+
+class Console:
+    def __init__(self, last_step: int) -> None:
+        self._last_step = last_step
+        self._first: tuple[int, float] | None = None
+
+    def write(self, line: Line) -> None:
+        log.info(getattr(self, f"_{line['kind']}")(line))
+
+    def _seconds_left(self, line: Line) -> float:
+        """By the wall clock, which includes evaluations and saves, as soon as there is a stretch to measure."""
+        step, now = line["step"], time.monotonic()
+        first_step, first_time = self._first = self._first or (step, now)
+        own_pace = line["batch_size"] * line["seq_len"] / line["tokens_per_second"]
+        return (self._last_step - step) * ((now - first_time) / (step - first_step) if step > first_step else own_pace)
+
+    def _train(self, line: Line) -> str:
+        fields = [
+            f"step {line['step']:>{len(str(self._last_step))}}/{self._last_step}",
+            f"loss {line['loss']:.4f}",
+            f"grad norm {line['grad_norm']:.3f}",
+            f"lr {line['learning_rate']:.2e}",
+            f"{line['tokens_per_second']:,.0f} tokens/s",
+            f"MFU {line['mfu']:.1%}" if "mfu" in line else "",
+            f"{line['skipped_steps']} skipped" if line["skipped_steps"] else "",
+            f"ETA {duration(self._seconds_left(line))}",
+        ]
+        return " | ".join(filter(None, fields))
+
+    def _eval(self, line: Line) -> str:
+        bits = f" | {line['bits_per_byte']:.3f} bits/byte" if math.isfinite(line["bits_per_byte"]) else ""
+        return (
+            f"{line['name']} at step {line['step']} | loss {line['loss']:.4f} | perplexity {line['perplexity']:,.1f}"
+            f"{bits} | {line['tokens']:,} tokens"
+        )
+
+    def _sample(self, line: Line) -> str:
+        text = printable(line["prompt"] + line["text"])
+        return f"sample at step {line['step']}:\n" + "\n".join(f"  | {row}" for row in text.split("\n"))
