@@ -1,3 +1,4 @@
+import io
 import os
 from pathlib import Path
 
@@ -11,6 +12,9 @@ os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 import jax
 import pytest
 
+from jaxllama.common import console
+from tests import support
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _user_cache(tmp_path_factory):
@@ -20,3 +24,39 @@ def _user_cache(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA GPU and JAX_PLATFORMS=cuda,cpu")
+
+
+@pytest.fixture
+def log_text():
+    """A function that returns what has been logged so far."""
+    stream = io.StringIO()
+    console.log_to(stream)
+    return stream.getvalue
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return support.write_jsonl(tmp_path_factory.mktemp("corpus") / "corpus.jsonl", support.documents(200))
+
+
+@pytest.fixture
+def small(tmp_path, corpus):
+    """Makes the config of a quick run. Keys are given as `section__name`."""
+    return lambda name="run", **changes: support.small_config(tmp_path / name, corpus, **changes)
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory, corpus):
+    """A finished run of the small config, with every second step kept. Tests must not change it."""
+    config = support.small_config(tmp_path_factory.mktemp("unbroken") / "run", corpus, checkpoint__every_steps=2)
+    support.train(config)
+    return Path(config.run_dir)
+
+
+@pytest.fixture
+def public_data():
+    """Public test files that are not ours to redistribute."""
+    folder = Path(os.environ.get("JAXLLAMA_TEST_DATA", support.ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("the public test files are absent; JAXLLAMA_TEST_DATA can name their folder")
+    return folder

@@ -1,0 +1,76 @@
+import os
+
+import pytest
+
+from jaxllama.common.errors import UserError
+from jaxllama.parallel import chips, clusters, runtime
+from jaxllama.parallel.settings import DistributedSettings, MeshSettings
+
+SLURM = {"SLURM_STEP_NODELIST": "node[1-2]", "SLURM_NTASKS": "2", "SLURM_LOCALID": "1", "SLURM_NODEID": "1"}
+EIGHT_GPUS = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+
+
+def test_one_mesh_axis_takes_the_rest_of_the_devices():
+    assert list(MeshSettings(data=2, tensor=2).sizes(16).values()) == [2, 4, 2]
+    with pytest.raises(UserError, match=r"mesh\.tensor=3 does not fit 8 device.*1, 2, 4, 8"):
+        MeshSettings(tensor=3).sizes(8)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("TPU v5 lite", 197),
+        ("TPU v5", 459),
+        ("NVIDIA GB200", 2500),
+    ],
+)
+def test_the_longest_chip_name_wins(kind, tflops):
+    assert chips.peak_flops(kind) == tflops * 1e12
+
+
+def test_the_users_own_settings_win(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    runtime.claim_gpu_memory()
+    assert os.environ == {"XLA_CLIENT_MEM_FRACTION": "0.95"}
+    assert "xla_gpu_enable_triton_gemm" in chips.compiler_options("gpu")
+    theirs = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5", "XLA_FLAGS": "--xla_gpu_enable_triton_gemm=true"}
+    monkeypatch.setattr(os, "environ", dict(theirs))
+    runtime.claim_gpu_memory()
+    assert os.environ == theirs
+    assert "xla_gpu_enable_triton_gemm" not in chips.compiler_options("gpu")
+
+
+@pytest.mark.parametrize(
+    ("env", "on_tpu", "name"),
+    [
+        ({}, False, None),
+        ({"SLURM_NTASKS": "8"}, False, None),
+        ({**SLURM, "SLURM_NTASKS": "1"}, False, None),
+        (SLURM, False, "Slurm"),
+        ({"KUBERNETES_SERVICE_HOST": "x"}, False, None),
+        ({"KUBERNETES_SERVICE_HOST": "x", "JOB_COMPLETION_INDEX": "0"}, False, "Kubernetes"),
+        ({}, True, "a TPU pod"),
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, True, "a TPU pod"),
+        ({"TPU_WORKER_HOSTNAMES": "localhost"}, True, None),
+        ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, True, "a TPU pod"),
+    ],
+)
+def test_only_a_real_cluster_is_joined(monkeypatch, env, on_tpu, name):
+    monkeypatch.setattr(clusters, "_is_tpu_host", lambda env: on_tpu)
+    found = clusters.detect(DistributedSettings(), env)
+    assert (found and found[0].partition(" (")[0]) == name
+
+
+@pytest.mark.parametrize(
+    ("env", "gpus"),
+    [
+        ({**EIGHT_GPUS, "SLURM_STEP_TASKS_PER_NODE": "8(x2)"}, [1]),
+        ({**EIGHT_GPUS, "SLURM_STEP_TASKS_PER_NODE": "8,2"}, [4, 5, 6, 7]),
+        ({**EIGHT_GPUS, "SLURM_STEP_TASKS_PER_NODE": "1(x2)", "SLURM_LOCALID": "0"}, list(range(8))),
+        ({"CUDA_VISIBLE_DEVICES": "5", "SLURM_STEP_TASKS_PER_NODE": "8(x2)"}, [0]),
+    ],
+)
+def test_slurm_tasks_use_every_gpu_between_them(env, gpus):
+    assert clusters.detect(DistributedSettings(), SLURM | env)[1]["local_device_ids"] == gpus

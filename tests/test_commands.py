@@ -1,0 +1,53 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from jaxllama import benchmark, train
+from jaxllama.run import inputs
+from tests import support
+
+
+def test_help_and_config_errors_do_not_wait_for_jax():
+    script = (
+        "import sys, jaxllama.__main__ as m, importlib\n"
+        "for name in m._COMMANDS: importlib.import_module('jaxllama.' + name)\n"
+        "sys.argv[1:] = ['train', '--config=tiny', '--config.sed=1']\n"
+        "print(m.main(), 'jax' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=support.ROOT)
+    assert (done.stdout, done.stderr) == ("2 False\n", "error: there is no config key 'sed'; did you mean seed?\n")
+
+
+def test_a_preset_without_data_stops_and_says_so(capsys):
+    assert train.main(["--config=7b", "--config.data.train="]) == 2
+    assert "--config.data.train=" in capsys.readouterr().err
+
+
+def test_a_state_that_cannot_fit_is_refused_before_any_data_is_touched(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(inputs, "list_sources", lambda settings: pytest.fail("the data was touched"))
+    flags = [
+        "--config=65b",
+        "--config.data.train=corpus",
+        f"--config.run_dir={tmp_path}/run",
+        "--config.model.num_layers=8000",
+    ]
+    assert train.main(flags) == 2
+    assert re.search(r"need [\d,.]+ GiB per device .* must be at least \d+", capsys.readouterr().err)
+    assert not (tmp_path / "run").exists()
+
+
+def test_benchmark_prints_only_json_and_runs_the_step_that_train_runs(capsys, monkeypatch):
+    from jaxllama.training.engine import Engine
+
+    steps, step = [], Engine.step
+    monkeypatch.setattr(Engine, "step", lambda *arguments: steps.append(1) or step(*arguments))
+    flags = [f"--config.{key}={value}" for key, value in support.SMALL.items()]
+    assert benchmark.main(["--config=tiny", *flags, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result.keys() >= {"tokens_per_second", "step_ms", "mfu", "peak_gib", "compile_seconds", "device"}
+    assert result["tokens_per_second"] * result["step_ms"] / 1000 == pytest.approx(8 * 16)
+    assert (result["device"], result["mfu"]) == ("cpu", None)
+    assert len(steps) >= 5

@@ -1,0 +1,127 @@
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+from jaxllama.common.errors import UserError
+from jaxllama.data.loader import Loader
+from jaxllama.data.rows import causal
+from jaxllama.model.settings import ModelSettings
+from jaxllama.optim.settings import OptimizerSettings
+from jaxllama.parallel.layout import Layout
+from jaxllama.parallel.settings import MeshSettings
+from jaxllama.training import memory
+from jaxllama.training.engine import Engine
+from jaxllama.training.settings import TrainSettings
+from jaxllama.training.step import loss_and_gradients
+
+# No tensor axis divides this vocabulary.
+MODEL = ModelSettings(
+    num_layers=2, hidden_size=32, num_heads=8, num_kv_heads=4, mlp_size=64, vocab_size=101, init_std=0.1
+)
+
+
+def row(number):
+    """Of uneven length, so that a mean of microbatch means would be wrong."""
+    rng = np.random.default_rng(number)
+    return causal(rng.integers(0, 101, rng.integers(2, 18)), 16)
+
+
+@functools.cache
+def engine_for(mesh=(1, 1, 1), batch_size=16, microbatch_size=0, **model):
+    layout = Layout.create(MeshSettings(*mesh), jax.devices()[: np.prod(mesh)])
+    train = TrainSettings(batch_size=batch_size, microbatch_size=microbatch_size, dtype="float32")
+    return Engine(dataclasses.replace(MODEL, **model), OptimizerSettings(clip_norm=0.5), train, 16, layout)
+
+
+def batch_for(engine, first=0, count=16):
+    return Loader(row, engine.layout.batch, engine.batch_shape).batch(first, count)
+
+
+@functools.cache
+def three_steps(mesh=(1, 1, 1), batch_size=16, microbatch_size=0, **model):
+    engine = engine_for(mesh, batch_size, microbatch_size, **model)
+    state, results = engine.initial_state(0), []
+    for step in range(3):
+        state, stats = engine.step(state, batch_for(engine, step * batch_size, batch_size), 1e-2)
+        results += [float(stats.loss), float(stats.grad_norm)]
+    return results
+
+
+@pytest.mark.parametrize("mesh", [(8, 1, 1), (1, 8, 1), (2, 2, 2), (1, 2, 4)])
+def test_loss_and_gradient_norm_match_one_device(mesh):
+    assert three_steps(mesh) == pytest.approx(three_steps(), rel=1e-4)
+
+
+def test_four_microbatches_match_one():
+    assert engine_for(microbatch_size=4).batch_shape == (4, 4)
+    assert three_steps(microbatch_size=4) == pytest.approx(three_steps(), rel=1e-4)
+
+
+def test_a_batch_that_divides_nothing_matches_too_with_a_tied_head_and_remat():
+    model = {"tie_embeddings": True, "vocab_size": 104}
+    assert three_steps((2, 2, 2), 11, 2, remat="full", **model) == pytest.approx(
+        three_steps((1, 1, 1), 11, **model), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize(("mesh", "shards"), [((8, 1, 1), 1), ((1, 8, 1), 8), ((2, 2, 2), 4), ((1, 2, 4), 8)])
+def test_state_is_created_sharded_with_its_moments(mesh, shards):
+    state = engine_for(mesh).initial_state(0)
+    for arrays in (state.weights, state.optimizer["adam"].mu, state.optimizer["adam"].nu):
+        for name, array in arrays.items():
+            assert array.dtype == np.float32
+            assert array.size // array.addressable_shards[0].data.size == (1 if "norm" in name else shards), name
+
+
+def test_updates_match_torch_adamw_with_clipping_and_no_decay_on_norms():
+    engine = engine_for()
+    state = engine.initial_state(0)
+    theirs = {name: torch.tensor(np.asarray(weight), requires_grad=True) for name, weight in state.weights.items()}
+    groups = [{"params": [p], "weight_decay": 0 if "norm" in name else 0.1} for name, p in theirs.items()]
+    adamw = torch.optim.AdamW(groups, lr=1e-2, betas=(0.9, 0.95), eps=1e-8)
+    gradients_of = engine.jit(functools.partial(loss_and_gradients, engine.blueprint))
+    for step in range(3):
+        batch = batch_for(engine, 16 * step)
+        for name, gradient in gradients_of(state.weights, batch)[1].items():
+            theirs[name].grad = torch.tensor(np.asarray(gradient))
+        norm = torch.nn.utils.clip_grad_norm_(theirs.values(), 0.5)
+        adamw.step()
+        state, stats = engine.step(state, batch, 1e-2)
+        assert float(stats.grad_norm) == pytest.approx(norm.item(), rel=1e-5)
+        assert norm > 0.5
+    for name, weight in state.weights.items():
+        np.testing.assert_allclose(weight, theirs[name].detach(), atol=2e-6, err_msg=name)
+
+
+def test_a_nonfinite_update_is_skipped_and_counted():
+    engine = engine_for()
+    batch = batch_for(engine)
+    state, _ = engine.step(engine.initial_state(0), batch, 1e-2)
+    before = jax.tree.map(np.array, (state.weights, state.optimizer))
+    for count in (1, 2):
+        state, stats = engine.step(state, batch._replace(weights=batch.weights * np.inf), 1e-2)
+        assert (stats.skipped, stats.skipped_in_a_row) == (count, count)
+    jax.tree.map(np.testing.assert_array_equal, (state.weights, state.optimizer), before)
+    _, stats = engine.step(state, batch, 1e-2)
+    assert (stats.skipped, stats.skipped_in_a_row) == (2, 0)
+
+
+def test_a_batch_with_nothing_to_predict_gives_zero_and_not_nan():
+    engine = engine_for()
+    _, stats = engine.step(engine.initial_state(0), batch_for(engine, count=0), 1e-2)
+    assert (stats.loss, stats.grad_norm, stats.skipped) == (0, 0, 0)
+
+
+def test_a_tensor_axis_that_cannot_split_the_heads_is_refused_with_sizes_that_can():
+    with pytest.raises(UserError, match=r"4 key/value heads .* mesh\.tensor=8; use one of 1, 2, 4$"):
+        engine_for((1, 1, 8))
+
+
+def test_running_out_of_memory_is_explained():
+    explained = pytest.raises(UserError, match=r"16 row\(s\) per pass .* train\.microbatch_size")
+    with explained, memory.explained_out_of_memory(engine_for()):
+        jax.numpy.zeros(2**50, np.uint8).block_until_ready()
