@@ -1,12 +1,13 @@
 """Writes and reads one checkpoint's arrays with Orbax, and checks what it reads."""
 
+import gc
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 from orbax.checkpoint import v1 as ocp
 
-from jaxllama.checkpoint import fingerprint
+from jaxllama.checkpoint import fingerprint, noise
 from jaxllama.checkpoint.folders import Damaged
 from jaxllama.common.errors import require
 from jaxllama.parallel import processes
@@ -24,6 +25,7 @@ def _chunking(key: Any, array: jax.Array) -> Any:
 
 def start_writing(path: str, groups: Groups, metadata: dict[str, Any]) -> Any:
     """Returns once the arrays are off the devices. The response's `result()` waits for the rest."""
+    noise.hide()
     context = ocp.Context()
     context.array.saving.use_compression = False  # weights shrink by under a tenth, at the price of many cores
     context.array.saving.scoped_storage_options_creator = _chunking
@@ -40,11 +42,12 @@ def read(path: str, abstract: Groups, recorded: Groups) -> Groups:
                 stored and (stored["shape"], stored["dtype"]) == (list(wanted.shape), str(wanted.dtype)),
                 f"{path} has no {group} array {name} of {wanted.dtype}{list(wanted.shape)}; use the config that made it",
             )
-    # Orbax would make the others wait for a process that has failed, so each reads alone and they compare afterwards.
+    # Orbax would make the others wait for a process that has failed, so each reads alone and then they compare.
     context = ocp.Context()
     context.multiprocessing.active_processes = {jax.process_index()}
     context.multiprocessing.primary_host = None
     problem = ""
+    noise.hide()
     try:
         with context:
             groups = ocp.load_checkpointables(path, dict(abstract))
@@ -53,6 +56,7 @@ def read(path: str, abstract: Groups, recorded: Groups) -> Groups:
     except Exception as error:  # Orbax reports a truncated file in many ways
         problem = f"it cannot be read ({first_cause(error)})"
     if problem := next(filter(None, processes.gather(problem)), ""):
+        gc.collect()  # what was read so far takes device memory, which the next attempt needs
         raise Damaged(problem)
     for group, arrays in fingerprint.describe(groups).items():
         for name, found in arrays.items():

@@ -38,7 +38,7 @@ class Config:
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**32, f"seed={self.seed} is out of range; use 0 to {2**32 - 1}")
         require(
-            not self.fork_from or self.fork_from.rpartition("@")[2].isdecimal() and "@" in self.fork_from[1:],
+            not self.fork_from or (self.fork_from.rpartition("@")[2].isdecimal() and "@" in self.fork_from[1:]),
             f"fork_from={self.fork_from!r} is not understood; write RUN_DIR@STEP, such as runs/7b@12000",
         )
         scheme, is_url, _ = self.run_dir.partition("://")

@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 # A failed host leaves after the first, and the others miss it after the second: within a minute in all.
 _GRACE_SECONDS = 5
-_HEARTBEAT_TIMEOUT_SECONDS = 40
+_HEARTBEAT_TIMEOUT_SECONDS = 30
 
 _rounds = itertools.count()
 

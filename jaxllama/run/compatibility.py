@@ -74,7 +74,8 @@ def check_resume(record: dict[str, Any], now: Config) -> None:
     raise UserError(
         f"cannot resume {now.run_dir}: {budget_changes}, and that would move the learning rate. Choose with "
         f"--config.{_DECAY_END}={old.decay_end} to keep the decay as it was, or --config.{_DECAY_END}={new.decay_end} "
-        f"to fit it to the new budget. For another schedule, use a new run_dir with fork_from={now.run_dir}@{record['step']}"
+        f"to fit it to the new budget. For another schedule, use a new run_dir with "
+        f"fork_from={now.run_dir}@{record['step']}"
     )
 
 

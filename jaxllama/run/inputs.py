@@ -39,7 +39,7 @@ def run_tokenizer(config: Config, listings: dict[str, Listing], history: History
             config.data.tokenizer == saved.data.tokenizer
             or new_tokenizer(config.data, listings).fingerprint == own.fingerprint,
             f"data.tokenizer was {saved.data.tokenizer!r} in {history.run_dir} and is now {config.data.tokenizer!r}, "
-            "which has other ids. Undo the change, or start afresh in a new run_dir: even fork_from keeps the tokenizer",
+            "which has other ids. Undo the change, or start afresh in a new run_dir; fork_from keeps the tokenizer",
         )
         if history.is_fork:
             loading.save(own, directory.tokenizer)

@@ -103,6 +103,7 @@ class TrainingRun:
 
     def _record(self, step: Step) -> dict[str, Any]:
         self.directory.lease.check(afresh=processes.is_leader())
+        self._reporter.flush()  # no later launch repeats these steps, so their lines must not be lost
         return self.course.record(self.config, step)
 
     def _evaluate(self, step: int, state: TrainState, groups: dict[str, Any]) -> None:

@@ -23,16 +23,21 @@ class _Uploader:
 
     def __init__(self, upload: Callable[[], None]) -> None:
         self._upload = upload
+        self._lock = threading.Lock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._repeat, daemon=True, name="metrics")
         self._thread.start()
 
     def _repeat(self) -> None:
         while not self._closing.wait(UPLOAD_SECONDS):
-            try:
+            self.flush()
+
+    def flush(self) -> None:
+        try:
+            with self._lock:
                 self._upload()
-            except Exception as error:  # nothing is dropped, and the last upload does raise
-                log.warning(f"metrics could not be uploaded ({error}); trying again later")
+        except Exception as error:  # nothing is dropped, and the last upload does raise
+            log.warning(f"metrics could not be uploaded ({error}); trying again later")
 
     def close(self) -> None:
         self._closing.set()
@@ -55,6 +60,9 @@ class AppendedLines:
 
     def write(self, line: Line) -> None:
         self._file.write(_encode(line))
+
+    def flush(self) -> None:
+        """Each line is written at once."""
 
     def close(self) -> None:
         self._file.close()
@@ -86,6 +94,9 @@ class SegmentedLines:
             paths.write_bytes(self._whole, b"".join(map(paths.read_bytes, earlier + segments)))
             for segment in segments:
                 paths.remove(segment)
+
+    def flush(self) -> None:
+        self._uploader.flush()
 
     def close(self) -> None:
         self._uploader.close()
@@ -133,6 +144,10 @@ class TensorBoard:
     def _upload(self) -> None:
         for path in glob.glob(f"{self._local}/events.*"):
             paths.write_bytes(f"{self._folder}/{os.path.basename(path)}", paths.read_bytes(path))
+
+    def flush(self) -> None:
+        if self._uploader:
+            self._uploader.flush()
 
     def close(self) -> None:
         self._events.close()

@@ -15,6 +15,8 @@ Line = dict[str, Any]
 class LineWriter(Protocol):
     def write(self, line: Line) -> None: ...
 
+    def flush(self) -> None: ...
+
 
 class Reporter:
     def __init__(self, writers: Sequence[LineWriter], engine: Engine, every_steps: int, last_step: int) -> None:
@@ -28,6 +30,10 @@ class Reporter:
     def write(self, line: Line) -> None:
         for writer in self._writers:
             writer.write(line)
+
+    def flush(self) -> None:
+        for writer in self._writers:
+            writer.flush()
 
     def on_step(self, result: Result) -> None:
         step, stats, seconds = result
@@ -65,6 +71,9 @@ class Console:
 
     def write(self, line: Line) -> None:
         log.info(getattr(self, f"_{line['kind']}")(line))
+
+    def flush(self) -> None:
+        """Each line is logged at once."""
 
     def _seconds_left(self, line: Line) -> float:
         """By the wall clock, which includes evaluations and saves, as soon as there is a stretch to measure."""

@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 
+from jaxllama.checkpoint.folders import StepFolders
 from jaxllama.common.errors import UserError
 from jaxllama.config import schema
-from jaxllama.checkpoint.folders import StepFolders
 from jaxllama.data.tokenizers import loading
 from jaxllama.hf import tensor_files
 from jaxllama.model.blueprint import Blueprint

@@ -100,7 +100,7 @@ def _as_utf8(file: File, encoding: str, stream: BinaryIO) -> Iterator[bytes]:
 
 @contextmanager
 def open_utf8(file: File, on_read: Callable[[int], None]) -> Iterator[io.BufferedReader]:
-    """`on_read` gets the number of stored bytes just read. Bytes that are not UTF-8 are left for the reader to place."""
+    """`on_read` gets the number of stored bytes just read. Bytes that are not UTF-8 are left to the reader."""
 
     def counted(raw: BinaryIO) -> Iterator[bytes]:
         for block in blocks_of(raw):

@@ -41,7 +41,7 @@ class SentencePieceTokenizer(Tokenizer):
         return np.array([fixed.get(p.type, len(p.piece.replace(_SPACE, " ").encode())) for p in pieces], np.int32)
 
     def to_hugging_face(self) -> tokenizers.Tokenizer:
-        """transformers' own conversion disagrees with SentencePiece on leading spaces, so we follow the model's spec."""
+        """transformers' own conversion disagrees with SentencePiece on leading spaces, so this follows the spec."""
         proto = ModelProto.FromString(self.definition)
         converted = tokenizers.Tokenizer(_model(proto))
         converted.normalizer = _normalizer(proto.normalizer_spec)

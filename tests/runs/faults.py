@@ -1,0 +1,87 @@
+"""A config file that first arranges for something to happen inside the process, as $HOOK says."""
+
+import itertools
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from jaxllama.config import defaults
+
+
+def get_config():
+    eval(os.environ["HOOK"] or "None")
+    return defaults()
+
+
+def note(name):
+    return Path(os.environ["HOOK_FOLDER"], name)
+
+
+def at_step(number, action):
+    """Just before this launch queues its `number`th step."""
+    from jaxllama.training.engine import Engine
+
+    step, count = Engine.step, itertools.count(1)
+
+    def hooked(*arguments):
+        if next(count) == number:
+            action()
+        return step(*arguments)
+
+    Engine.step = hooked
+
+
+def pause():
+    """Holds the process until the test has done its part."""
+    note("paused").touch()
+    while not note("go").exists():
+        time.sleep(0.01)
+
+
+def pause_before_data():
+    from jaxllama.run import inputs
+
+    list_sources = inputs.list_sources
+    inputs.list_sources = lambda settings: pause() or list_sources(settings)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_on(event, suffix):
+    """At the first such audit event whose path ends so."""
+    sys.addaudithook(lambda name, arguments: name == event and str(arguments[0]).endswith(suffix) and die())
+
+
+def note_rows(name):
+    from jaxllama.data.mixture import Mixture
+
+    row = Mixture.row
+
+    def noted(mixture, number):
+        if not mixture.parts[0].keep_tail:
+            with note(name).open("a") as file:
+                print(number, file=file)
+        return row(mixture, number)
+
+    Mixture.row = noted
+
+
+def hide_run_dir():
+    """As on a host whose run_dir has the same path but is its own disk."""
+    from jaxllama.run.lease import Lease
+
+    Lease.holder = lambda lease: None
+
+
+def loopback_only():
+    def check(name, arguments):
+        host = {"socket.connect": lambda: arguments[1][0], "socket.getaddrinfo": lambda: arguments[0]}.get(name)
+        if host and host() not in ("127.0.0.1", "localhost", "/"):
+            print(f"refused to reach {host()}", flush=True)
+            os._exit(3)
+
+    sys.addaudithook(check)

@@ -1,0 +1,78 @@
+import shutil
+import signal
+
+import pytest
+
+from tests import support
+from tests.runs.processes import free_port, wait_until
+from tests.support import column, saved_steps, status
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_run_of_two_processes_stops_together_and_resumes_on_one_and_on_four(launcher, small, unbroken, tmp_path):
+    hooks = ["note_rows('rows0')", "note_rows('rows1'), at_step(3, pause)"]
+    first, second = launcher.start_all(2, lambda i: {"hook": hooks[i]}, devices=2, mesh__tensor=2)
+    wait_until((tmp_path / "paused").exists, first, second)
+    second.popen.send_signal(signal.SIGTERM)
+    (tmp_path / "go").touch()
+    assert "step 4/8" in first.succeed()
+    assert "step 4/8" not in second.succeed()
+    run = launcher.run_dir
+    assert (status(run)["reason"], saved_steps(run)) == ("signal", [4])
+    assert len(list(run.glob("tensorboard/*"))) == 1
+    assert len((run / "metrics.jsonl").read_text().splitlines()) == 4 + 2
+    for index in (0, 1):  # every host looks at row 0, to learn the shape of a row
+        rows = {int(row) for row in (tmp_path / f"rows{index}").read_text().split() if 0 < int(row) < 32}
+        assert rows == {row for row in range(1, 32) if row % 8 // 4 == index}
+
+    shutil.copytree(run, tmp_path / "alone")
+    support.train(small("alone"))
+    for process in launcher.start_all(4, mesh__data=2, eval__prompts="the"):
+        process.succeed()
+    for resumed in (tmp_path / "alone", run):
+        assert column(resumed) == pytest.approx(column(unbroken), rel=1e-5)
+        assert column(resumed, kind="eval") == pytest.approx(column(unbroken, kind="eval"), rel=1e-5)
+
+
+def test_slurm_tasks_find_each_other_and_agree_on_damage_that_only_one_reads(launcher, unbroken):
+    def start(**changes):
+        # The port is the job's number in the range that JAX uses; the node's name is loopback.
+        job = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
+        job |= {"JAX_COORDINATOR_PORT": str(port := free_port()), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+        tasks = [launcher.start(env=job | {"SLURM_PROCID": i, "SLURM_LOCALID": i}, **changes) for i in "01"]
+        return [task.succeed() for task in tasks][0]
+
+    assert "joined 2 processes through Slurm" in start(checkpoint__every_steps=2, stop__every_steps=4)
+    for path in launcher.run_dir.glob("checkpoints/4/weights/ocdbt.process_1/d/*"):
+        path.write_bytes(b"")
+    assert f"resuming from {launcher.run_dir}/checkpoints/2" in start()
+    assert column(launcher.run_dir) == pytest.approx(column(unbroken), rel=1e-5)
+
+
+@pytest.mark.parametrize(("failing", "other"), [(0, ""), (1, "at_step(3, pause)")], ids=["in-a-step", "stuck"])
+def test_an_exception_on_one_host_ends_all_of_them(launcher, failing, other):
+    # On a GPU or TPU the other host is stuck in a collective, and only the missing heartbeat tells it.
+    processes = launcher.start_all(2, lambda i: {"hook": "at_step(3, lambda: 1 / 0)" if i == failing else other})
+    assert processes[failing].finish() == 1
+    assert processes[1 - failing].popen.wait(timeout=55) != 0  # with the first's grace, the promised minute
+    assert (
+        status(launcher.run_dir).items()
+        >= {"reason": "error", "message": "ZeroDivisionError: division by zero"}.items()
+    )
+
+
+@pytest.mark.parametrize("difference", ["path", "disk"])
+def test_hosts_that_do_not_share_the_run_directory_fail_before_the_first_step(launcher, tmp_path, difference):
+    other = {"run_dir": tmp_path / "elsewhere"} if difference == "path" else {"hook": "hide_run_dir()"}
+    for process in launcher.start_all(2, lambda i: other if i else {}):
+        assert process.finish() == 2, process.output
+        assert "does not share process 0's run_dir" in process.output
+    assert not list(launcher.run_dir.iterdir())
+
+
+def test_bad_data_found_by_one_host_is_reported_by_all(launcher, tmp_path):
+    (tmp_path / "bad.jsonl").write_text('{"text": "fine"}\n{"text": \n')
+    for process in launcher.start_all(2, data__train=tmp_path / "bad.jsonl"):
+        assert process.finish() == 2, process.output
+        assert "bad.jsonl, line 2" in process.output
