@@ -40,7 +40,7 @@ def read(path: str, abstract: Groups, recorded: Groups) -> Groups:
             stored = recorded.get(group, {}).get(name)
             require(
                 stored and (stored["shape"], stored["dtype"]) == (list(wanted.shape), str(wanted.dtype)),
-                f"{path} has no {group} array {name} of {wanted.dtype}{list(wanted.shape)}; use the config that made it",
+                f"{path} has no {group} array {name} of {wanted.dtype}{list(wanted.shape)}; use its own config",
             )
     # Orbax would make the others wait for a process that has failed, so each reads alone and then they compare.
     context = ocp.Context()

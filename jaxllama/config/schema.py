@@ -48,7 +48,9 @@ class Config:
         )
 
 
-_SECTIONS = {name: kind for name, kind in typing.get_type_hints(Config).items() if dataclasses.is_dataclass(kind)}
+_SECTIONS: dict[str, Any] = {
+    name: kind for name, kind in typing.get_type_hints(Config).items() if dataclasses.is_dataclass(kind)
+}
 
 
 def _keys(kind: Any, prefix: str) -> dict[str, tuple[Any, Any]]:
@@ -98,7 +100,7 @@ def from_flat(flat: Mapping[str, Any]) -> Config:
     for key in flat:
         check_key(key)
     nested = _nest({key: values.convert(key, KEYS[key][0], value) for key, value in flat.items()})
-    return Config(**{name: _SECTIONS[name](**value) if name in _SECTIONS else value for name, value in nested.items()})  # type: ignore[operator]
+    return Config(**{name: _SECTIONS[name](**value) if name in _SECTIONS else value for name, value in nested.items()})
 
 
 def from_dict(nested: Mapping[str, Any]) -> Config:

@@ -36,7 +36,7 @@ class Loader:
         def share(field: str, index: tuple[slice, ...] | None) -> np.ndarray:
             assert index
             wanted = self._slots[index[:2]]
-            return np.stack([getattr(rows.get(slot, self._blank), field) for slot in wanted.flat]).reshape(
+            return np.stack([getattr(rows.get(int(slot), self._blank), field) for slot in wanted.flat]).reshape(
                 *wanted.shape, -1
             )
 

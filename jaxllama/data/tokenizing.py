@@ -71,8 +71,8 @@ def fill(store: TokenStore, label: str, workers: int = 0, share: tuple[int, int]
         with progress(f"tokenizing {label}", total) as advance, _encoding(store.encoder, workers) as encode_all:
             jobs = (job for task in tasks for job in _jobs(task, store.tasks[task], store.encoder, advance))
             wanted = (job for job in jobs if is_ours(job.task, job.part) and (job.task, job.part) not in written)
-            for shard, results in itertools.groupby(encode_all(wanted), key=lambda result: result[0][:2]):
-                store.write_shard(*shard, ((encoded, job.ends_task) for job, encoded in results))
+            for (task, part), results in itertools.groupby(encode_all(wanted), key=lambda result: result[0][:2]):
+                store.write_shard(task, part, ((encoded, job.ends_task) for job, encoded in results))
         return store.seal()
     except OSError as error:
         raise RunError(

@@ -29,7 +29,7 @@ def write(folder: str, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
         total += tensor.nbytes
     write_held()
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, names in enumerate(shards):
         file = "model.safetensors" if len(shards) == 1 else f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
         os.rename(f"{folder}/{index}", f"{folder}/{file}")

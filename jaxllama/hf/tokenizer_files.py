@@ -1,5 +1,7 @@
 """A tokenizer as the files that `AutoTokenizer` reads."""
 
+from typing import Any
+
 from tokenizers import processors
 
 from jaxllama.common import paths
@@ -18,7 +20,7 @@ PROBES = (
 def write(folder: str, tokenizer: Tokenizer, add_bos: bool, max_length: int) -> None:
     converted = tokenizer.to_hugging_face()
     ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
-    special = {role: converted.id_to_token(index) for role, index in ids.items() if index is not None}
+    special: dict[str, Any] = {role: converted.id_to_token(index) for role, index in ids.items() if index is not None}
     # A prompt must start as a training document did, whatever the tokenizer's own habit was.
     start = [special["bos_token"]] if add_bos else []
     converted.post_processor = processors.TemplateProcessing(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxllama.common.errors import UserError
 from jaxllama.training.engine import Engine
 
 
-def _shard_elements(leaf: jax.ShapeDtypeStruct) -> int:
+def _shard_elements(leaf: Any) -> int:
     return math.prod(leaf.sharding.shard_shape(leaf.shape))
 
 

@@ -20,7 +20,7 @@ class Sampler:
     def __init__(self, engine: Engine, encoder: Encoder, prompts: Sequence[str], seed: int) -> None:
         self._tokenizer = tokenizer = encoder.tokenizer
         self._prompts = prompts
-        start = [tokenizer.bos_id] if encoder.add_bos else []
+        start = [tokenizer.bos_id or 0] if encoder.add_bos else []
         self._ids = [[*start, *ids] or [tokenizer.eos_id or 0] for ids in tokenizer.encode(prompts)]
         for prompt, ids in zip(prompts, self._ids, strict=True):
             require(

@@ -41,7 +41,7 @@ def test_slurm_tasks_find_each_other_and_agree_on_damage_that_only_one_reads(lau
         job = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
         job |= {"JAX_COORDINATOR_PORT": str(port := free_port()), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
         tasks = [launcher.start(env=job | {"SLURM_PROCID": i, "SLURM_LOCALID": i}, **changes) for i in "01"]
-        return [task.succeed() for task in tasks][0]
+        return "".join(task.succeed() for task in tasks)
 
     assert "joined 2 processes through Slurm" in start(checkpoint__every_steps=2, stop__every_steps=4)
     for path in launcher.run_dir.glob("checkpoints/4/weights/ocdbt.process_1/d/*"):
