@@ -48,6 +48,7 @@ def main() -> None:
         settings = {
             "run_dir": run_dir,
             "data.train": sources_of("transformers"),
+            "data.tokenizer": "train:32000",
             "data.split": "98,2,0",
             "train.steps": 2 * STEPS,
             "stop.every_steps": STEPS,

@@ -1,8 +1,9 @@
 """A Llama of GPT-2 small's width and depth, for one GPU.
 
-    python -m jaxllama.train --config=configs/125m.py --config.data.train='corpus/*.jsonl'
+    python -m jaxllama.train --config=configs/125m.py
 
 Rate and 0.5M-token batch are those of GPT-3 Small (Brown et al., 2020); the budget is 20 tokens per parameter.
+The corpus is FineWeb-Edu, and the tokenizer is a copy of Llama 2's that needs no login.
 """
 
 from ml_collections import ConfigDict
@@ -13,7 +14,8 @@ from jaxllama.config import defaults
 def get_config() -> ConfigDict:
     config = defaults()
     config.model.update(num_layers=12, hidden_size=768, num_heads=12, mlp_size=2048, vocab_size=32000)
-    config.data.update(tokenizer="train:32000", seq_len=1024, split="999,1,0")
+    config.data.train = "hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT"
+    config.data.update(tokenizer="TinyLlama/TinyLlama_v1.1", seq_len=1024, split="999,1,0")
     config.train.update(tokens=2.7e9, batch_size=512, microbatch_size=32)
     config.optimizer.update(learning_rate=6e-4, min_learning_rate=6e-5, warmup=500)
     config.eval.update(every_steps=500, batches=4)

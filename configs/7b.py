@@ -1,8 +1,9 @@
 """Llama 7B.
 
-    python -m jaxllama.train --config=configs/7b.py --config.data.train='corpus/*.jsonl'
+    python -m jaxllama.train --config=configs/7b.py
 
 Shape, rate, 4M-token batch and budget are those of the LLaMA paper (Touvron et al., 2023).
+The corpus is FineWeb-Edu, and the tokenizer is a copy of Llama 2's that needs no login.
 """
 
 from ml_collections import ConfigDict
@@ -14,7 +15,8 @@ def get_config() -> ConfigDict:
     config = defaults()
     config.model.update(num_layers=32, hidden_size=4096, num_heads=32, mlp_size=11008, vocab_size=32000)
     config.model.update(norm_eps=1e-6, remat="keep_qkv")
-    config.data.update(tokenizer="train:32000", seq_len=2048, add_bos=True, split="999,1,0")
+    config.data.train = "hf://datasets/HuggingFaceFW/fineweb-edu/data"
+    config.data.update(tokenizer="TinyLlama/TinyLlama_v1.1", seq_len=2048, add_bos=True, split="999,1,0")
     config.train.update(tokens=1e12, batch_size=2048, microbatch_size=4)
     config.optimizer.update(learning_rate=3e-4, min_learning_rate=3e-5, warmup=2000)
     config.eval.batches = 2

@@ -3,6 +3,8 @@
 Llama pretraining in JAX. `jaxllama COMMAND --help` says more about each command.
 
   train       train a model, or resume the run in run_dir
+  prepare     tokenize the config's sources ahead of time
+  show_batch  print what a step trains on
   benchmark   time the training step on random tokens
   export      write a run's model for Hugging Face
 
@@ -12,7 +14,7 @@ example: jaxllama train --config=tiny
 import importlib
 import sys
 
-_COMMANDS = ("train", "benchmark", "export")
+_COMMANDS = ("train", "prepare", "show_batch", "benchmark", "export")
 
 
 def main() -> int:

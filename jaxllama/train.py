@@ -8,7 +8,6 @@ import time
 from collections.abc import Sequence
 
 from jaxllama.common import command
-from jaxllama.common.errors import require
 from jaxllama.common.signals import Signals
 from jaxllama.config import loading
 
@@ -20,15 +19,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, overrides = parser.parse_known_args(argv)
 
     def action() -> None:
-        config = loading.load(arguments.config, overrides)
-        require(
-            config.data.train,
-            f"{arguments.config} has no training data; name yours with --config.data.train='corpus/*.jsonl'",
-        )
+        config = loading.load_with_data(arguments.config, overrides)
         with Signals().catching() as signals:  # from now, because importing JAX takes seconds
             from jaxllama.run.launch import train
 
-            train(config, signals=signals, started=started)
+            train(config, signals=signals, started=started, flags=[f"--config={arguments.config}", *overrides])
 
     return command.run(action)
 

@@ -7,6 +7,7 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parent.parent / ".jax_cache")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["HF_DATASETS_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 
 import jax
@@ -26,7 +27,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU and JAX_PLATFORMS=cuda,cpu")
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def log_text():
     """A function that returns what has been logged so far."""
     stream = io.StringIO()

@@ -10,6 +10,7 @@ import numpy as np
 from jaxllama.checkpoint.folders import StepFolders
 from jaxllama.config import schema
 from jaxllama.run import launch
+from jaxllama.training.engine import Engine
 
 ROOT = Path(__file__).parent.parent
 WORDS = ["the", "llama", "eats", "grass", "on", "a", "high", "plain", "and", "hums", "naïve", "42", "你好", "\n   "]
@@ -102,3 +103,14 @@ def flip_a_weight(step):
     content = bytearray(path.read_bytes())
     content[content.index(value)] ^= 1
     path.write_bytes(content)
+
+
+def before_each_step(monkeypatch, change):
+    """`change(number, batch, learning_rate)` may return a new batch and rate. Numbers count this launch's steps."""
+    step, calls = Engine.step, []
+
+    def changed(engine, state, *arguments):
+        calls.append(1)
+        return step(engine, state, *(change(len(calls), *arguments) or arguments))
+
+    monkeypatch.setattr(Engine, "step", changed)

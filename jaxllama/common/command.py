@@ -32,6 +32,9 @@ def run(action: Callable[[], Any], *, as_json: bool = False) -> int:
     absl.logging.set_verbosity(absl.logging.FATAL)
     try:
         result = action()
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 1
     except (UserError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1

@@ -32,6 +32,14 @@ def load(name: str, flags: Sequence[str] = ()) -> Config:
     return schema.from_flat(flat | {"run_dir": flat.get("run_dir") or f"runs/{path.stem}"})
 
 
+def load_with_data(name: str, flags: Sequence[str]) -> Config:
+    config = load(name, flags)
+    require(
+        config.data.train.strip(), f"{name} has no data.train; name yours with --config.data.train='corpus/*.jsonl'"
+    )
+    return config
+
+
 def _find(name: str) -> Path:
     presets = {path.stem: path for path in sorted(PRESETS.glob("*.py"))}
     path = Path(name).expanduser()

@@ -1,64 +1,46 @@
-"""From a source's path to its tokens: what kind of source it is, and tokenizing it if it needs that."""
+"""From listed sources to their tokens, tokenizing those that need it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 from jaxllama.common.console import log, size
-from jaxllama.common.errors import require
-from jaxllama.data import files, tokenizing
+from jaxllama.data import tokenizing
 from jaxllama.data.corpus import Corpus, ShardedCorpus, SyntheticCorpus
 from jaxllama.data.encoding import Encoder
-from jaxllama.data.files import File
+from jaxllama.data.listing import SYNTHETIC, Listing
 from jaxllama.data.store import TokenStore
-
-SYNTHETIC = "synthetic"
-
-
-@dataclass(frozen=True)
-class Listing:
-    """What a path names: text files, Megatron prefixes, or neither for `synthetic`."""
-
-    path: str
-    text_files: tuple[File, ...] = ()
-    megatron_prefixes: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, path: str) -> "Listing":
-        if path == SYNTHETIC:
-            return cls(path)
-        found = files.find(path)
-        indexed = [file for file in found if file.name.endswith((".bin", ".idx"))]
-        others = [file for file in found if not file.name.endswith((".bin", ".idx"))]
-        if indexed and others:
-            require(
-                False,
-                f"{path} holds both Megatron files ({indexed[0].name}) and others ({others[0].name}); "
-                "choose one kind with a glob such as *.bin or *.jsonl",
-            )
-        return cls(path, tuple(others), tuple(sorted({file.path[: -len(".bin")] for file in indexed})))
 
 
 class Catalog:
-    def __init__(self, listings: list[Listing], encoder: Encoder, cache_dir: str) -> None:
-        self._listings = {listing.path: listing for listing in listings}
-        self._vocab_size = encoder.tokenizer.vocab_size
-        self._stores = {x.path: TokenStore(cache_dir, x.text_files, encoder) for x in listings if x.text_files}
+    def __init__(self, listings: Mapping[str, Listing], encoder: Encoder, cache_dir: str) -> None:
+        self.listings = listings
+        self.encoder = encoder
+        self._stores = {
+            path: TokenStore(cache_dir, x.text_files, encoder) for path, x in listings.items() if x.text_files
+        }
+
+    def unprepared_bytes(self) -> int:
+        """The stored size of the files that are still to be tokenized."""
+        stores = {store.folder: store for store in self._stores.values() if not store.is_complete}
+        return sum(file.size for store in stores.values() for task in store.open_tasks() for file in store.tasks[task])
 
     def prepare(self, workers: int = 0, share: tuple[int, int] = (0, 1)) -> bool:
-        """Tokenizes what is missing. Returns whether everything is there now."""
+        """Tokenizes this machine's share of what is missing. Returns whether everything is there now."""
         complete = True
         for path, store in self._stores.items():
             if not store.is_complete:
-                text_files = self._listings[path].text_files
-                total = size(sum(file.size for file in text_files))
-                log.info(f"tokenizing {path}: {len(text_files):,} file(s), {total}, into {store.folder}")
+                listing = self.listings[path]
+                log.info(
+                    f"tokenizing {path}: {len(listing.text_files):,} file(s), {size(listing.size)}, into {store.folder}"
+                )
                 complete &= tokenizing.fill(store, path, workers, share)
         return complete
 
     def open(self, path: str) -> Corpus:
-        if prefixes := self._listings[path].megatron_prefixes:
-            return ShardedCorpus.from_megatron(prefixes, self._vocab_size)
+        vocab_size = self.encoder.tokenizer.vocab_size
+        if pairs := self.listings[path].megatron_pairs:
+            return ShardedCorpus.from_megatron(pairs, vocab_size)
         if path == SYNTHETIC:
-            return SyntheticCorpus(self._vocab_size)
+            return SyntheticCorpus(vocab_size, self.encoder.tokenizer.eos_id)
         corpus, tally = self._stores[path].open()
         if tally.empty:
             log.info(f"{path}: skipped {tally.empty:,} empty document(s)")

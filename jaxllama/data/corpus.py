@@ -33,9 +33,9 @@ class ShardedCorpus:
         self.fingerprint = fingerprint
 
     @classmethod
-    def from_megatron(cls, prefixes: Sequence[str], vocab_size: int) -> "ShardedCorpus":
+    def from_megatron(cls, pairs: Sequence[tuple[str, str]], vocab_size: int) -> "ShardedCorpus":
         with ThreadPoolExecutor(32) as pool:  # an object store takes its time over each request
-            shards = list(pool.map(Shard.open, prefixes))
+            shards = list(pool.map(lambda pair: Shard.open(*pair), pairs))
             digest = hashlib.sha256("".join(pool.map(Shard.sampled_fingerprint, shards)).encode())
         corpus = cls(shards, digest.hexdigest()[:32], vocab_size)
         corpus.read(0, min(corpus.tokens, 2**16))  # a wrong tokenizer shows now, and not after compiling
@@ -64,7 +64,7 @@ class ShardedCorpus:
         if ids.max() >= self._vocab_size or ids.min() < 0:
             place = int(np.argmax((ids.astype(np.int64) >= self._vocab_size) | (ids < 0)))
             raise UserError(
-                f"{shard.prefix}.bin holds the id {ids[place]} at token {offset + place:,}, but the tokenizer has "
+                f"{shard.data} holds the id {ids[place]} at token {offset + place:,}, but the tokenizer has "
                 f"{self._vocab_size:,} ids; set data.tokenizer to the one that made this file"
             )
 
@@ -72,10 +72,11 @@ class ShardedCorpus:
 class SyntheticCorpus:
     """Uniform random tokens, for trying a config and for measuring speed."""
 
-    _DOCUMENT_LENGTH = 1024
+    _DOCUMENT_LENGTH = 701  # about a web page, and a prime so that documents start anywhere in a row
 
-    def __init__(self, vocab_size: int) -> None:
+    def __init__(self, vocab_size: int, eos_id: int | None) -> None:
         self._vocab_size = vocab_size
+        self._eos_id = eos_id
         self.documents = 2**30
         self.tokens = self.documents * self._DOCUMENT_LENGTH
         self.fingerprint = f"synthetic-{vocab_size}"
@@ -88,4 +89,7 @@ class SyntheticCorpus:
         bits = np.arange(start + 1, stop + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
             bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-        return ((bits >> np.uint64(32)) % np.uint64(self._vocab_size)).astype(np.int32)
+        ids = ((bits >> np.uint64(32)) % np.uint64(self._vocab_size)).astype(np.int32)
+        if self._eos_id is not None:
+            ids[(-1 - start) % self._DOCUMENT_LENGTH :: self._DOCUMENT_LENGTH] = self._eos_id
+        return ids

@@ -1,14 +1,16 @@
 """From the `data` settings to the training mixture and the held-out groups."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from jaxllama.common.console import log
 from jaxllama.common.errors import require
 from jaxllama.data import sources, spans
+from jaxllama.data.catalog import Catalog
 from jaxllama.data.corpus import Corpus
 from jaxllama.data.mixture import Mixture
+from jaxllama.data.objectives import Causal, DocumentMarks
 from jaxllama.data.rows import Windows
 from jaxllama.data.settings import DataSettings
 from jaxllama.data.sources import Source
@@ -25,87 +27,77 @@ class Datasets:
     test: dict[str, Mixture]
 
 
-def _entries(settings: DataSettings) -> tuple[list[Source], dict[str, list[Source]], dict[str, list[Source]]]:
-    return (
-        sources.parse_sources("data.train", settings.train),
-        sources.parse_groups("valid", settings.valid),
-        sources.parse_groups("test", settings.test),
-    )
-
-
-def source_paths(settings: DataSettings) -> list[str]:
-    """Every path that the settings name, once."""
-    train, valid, test = _entries(settings)
-    return list(dict.fromkeys(entry.path for group in (train, *valid.values(), *test.values()) for entry in group))
-
-
-def build(settings: DataSettings, open_corpus: Callable[[str], Corpus], seed: int) -> Datasets:
-    train, valid, test = _entries(settings)
-    corpora = {path: open_corpus(path) for path in source_paths(settings)}
+def build(settings: DataSettings, catalog: Catalog, seed: int) -> Datasets:
+    train = sources.parse_sources("data.train", settings.train)
+    valid, test = sources.parse_groups("valid", settings.valid), sources.parse_groups("test", settings.test)
     shares = sources.parse_split("" if valid else settings.split)
     uses: list[tuple[Source, Sequence[Fraction]]] = [(entry, shares) for entry in train]
     uses += [(entry, _WHOLE) for group in (*valid.values(), *test.values()) for entry in group]
-    # All ranges of one corpus must be cut the same way, or those that only touch would overlap.
-    by_tokens = {
-        corpora[e.path].fingerprint for e, cut in uses if not spans.has_enough_documents(corpora[e.path], e, cut)
-    }
-
-    def select(group: list[Source], cut: Sequence[Fraction], part: int) -> list[Span]:
-        chosen = [(corpora[entry.path], entry) for entry in group]
-        return [spans.select(c, entry, cut, by_documents=c.fingerprint not in by_tokens)[part] for c, entry in chosen]
+    cutter = _Cutter(settings, catalog, uses)
 
     def held_out(kind: str, groups: dict[str, list[Source]], part: int) -> dict[str, Mixture]:
         if shares[part]:
-            return {kind: _held_out("data.split", train, select(train, shares, part), settings.seq_len)}
-        return {
-            name: _held_out(f"data.{kind}", group, select(group, _WHOLE, 0), settings.seq_len)
-            for name, group in groups.items()
-        }
+            return {kind: _held_out("data.split", train, cutter.rows(train, shares, part))}
+        return {name: _held_out(f"data.{kind}", group, cutter.rows(group, _WHOLE, 0)) for name, group in groups.items()}
 
-    datasets = Datasets(
-        _training(train, select(train, shares, 0), settings.seq_len, seed),
-        held_out("valid", valid, 1),
-        held_out("test", test, 2),
-    )
+    training = _training(train, cutter.rows(train, shares, 0), seed)
+    datasets = Datasets(training, held_out("valid", valid, 1), held_out("test", test, 2))
     twice = datasets.valid.keys() & datasets.test.keys()
     require(not twice, f"data.valid and data.test both have a group called {', '.join(twice)}; rename one")
     return datasets
+
+
+class _Cutter:
+    def __init__(self, settings: DataSettings, catalog: Catalog, uses: list[tuple[Source, Sequence[Fraction]]]) -> None:
+        self._corpora = {path: catalog.open(path) for path in catalog.listings}
+        self._objectives = {path: _objective(settings, catalog, path, corpus) for path, corpus in self._corpora.items()}
+        # All ranges of one corpus must be cut the same way, or those that only touch would overlap.
+        self._by_tokens = {
+            self._corpora[entry.path].fingerprint
+            for entry, shares in uses
+            if not spans.has_enough_documents(self._corpora[entry.path], entry, shares)
+        }
+
+    def rows(self, group: list[Source], shares: Sequence[Fraction], part: int) -> list[Windows]:
+        return [Windows(self._span(entry, shares, part), self._objectives[entry.path]) for entry in group]
+
+    def _span(self, entry: Source, shares: Sequence[Fraction], part: int) -> Span:
+        corpus = self._corpora[entry.path]
+        return spans.select(corpus, entry, shares, by_documents=corpus.fingerprint not in self._by_tokens)[part]
+
+
+def _objective(settings: DataSettings, catalog: Catalog, path: str, corpus: Corpus) -> Causal:
+    if not settings.mask_documents:
+        return Causal(settings.seq_len)
+    tokenizer = catalog.encoder.tokenizer
+    closed, opened = catalog.encoder.add_eos, catalog.encoder.add_bos
+    if catalog.listings[path].megatron_pairs and corpus.tokens:  # its maker chose, and our options say nothing
+        closed = corpus.read(corpus.tokens - 1, corpus.tokens)[0] == tokenizer.eos_id
+        opened = corpus.read(0, 1)[0] == tokenizer.bos_id
+    require(
+        closed or opened,
+        f"data.mask_documents finds documents by their EOS or BOS token, and those of {path} have neither; "
+        "set data.add_eos=True, or make a Megatron dataset again with --append-eod",
+    )
+    return Causal(settings.seq_len, DocumentMarks(tokenizer.eos_id if closed else None, tokenizer.bos_id))
 
 
 def _mix(group: list[Source], parts: list[Windows], seed: int) -> Mixture:
     return Mixture(parts, [e.weight or Fraction(part.count) for e, part in zip(group, parts, strict=True)], seed)
 
 
-def _training(group: list[Source], chosen: list[Span], seq_len: int, seed: int) -> Mixture:
-    for span in chosen:
+def _training(group: list[Source], parts: list[Windows], seed: int) -> Mixture:
+    for part in parts:
         require(
-            span.tokens > seq_len,
-            f"data.train: {span.label} gives {max(0, span.tokens):,} training tokens, too few for one row of "
-            f"data.seq_len={seq_len} and its last target; add data or lower data.seq_len",
+            part.count,
+            f"data.train: {part.span.label} gives {max(0, part.span.tokens):,} training tokens, too few for one row of "
+            f"data.seq_len={part.objective.seq_len} and its last target; add data or lower data.seq_len",
         )
-    return _mix(group, [Windows(span, seq_len) for span in chosen], seed)
+    return _mix(group, parts, seed)
 
 
-def _held_out(key: str, group: list[Source], chosen: list[Span], seq_len: int) -> Mixture:
-    for span in chosen:
-        require(span.tokens > 1, f"{key} leaves no tokens of {span.label} to evaluate on; add data or widen its share")
-    return _mix(group, [Windows(span, seq_len, keep_tail=True) for span in chosen], _EVALUATION_SEED)
-
-
-def describe(datasets: Datasets, last_row: int) -> None:
-    """Logs each source's size and expected epochs, and warns of held-out data that is trained on."""
-    taken = datasets.train.taken(last_row)
-    for part, share in zip(datasets.train.parts, datasets.train.shares, strict=True):
-        epochs = taken[part.identity] / part.count
-        log.info(
-            f"train: {part.span.label}: {part.span.tokens:,} tokens, {float(share):.1%} of rows, {epochs:.3g} epochs"
-        )
-    for name, group in {**datasets.valid, **datasets.test}.items():
-        for part in group.parts:
-            log.info(f"{name}: {part.span.label}: {part.span.tokens:,} tokens")
-            for trained in datasets.train.parts:
-                if shared := part.span.overlap(trained.span):
-                    log.warning(
-                        f"{name} overlaps training: {shared:,} tokens of {part.span.label} are also in "
-                        f"{trained.span.label}, so its loss will look better than it is"
-                    )
+def _held_out(key: str, group: list[Source], parts: list[Windows]) -> Mixture:
+    parts = [dataclasses.replace(part, keep_tail=True) for part in parts]
+    for part in parts:
+        require(part.count, f"{key} leaves no tokens of {part.span.label} to evaluate on; add data or widen its share")
+    return _mix(group, parts, _EVALUATION_SEED)

@@ -27,6 +27,9 @@ class File:
         path = self.path.partition("?")[0] if self.path.startswith("http") else self.path
         return posixpath.basename(path)
 
+    def overlaps(self, other: "File") -> bool:
+        return self.path == other.path
+
 
 @contextmanager
 def reaching(path: str) -> Iterator[None]:
@@ -91,7 +94,7 @@ def find(path: str) -> list[File]:
     path = paths.absolute(path)
     search = _find_remote if paths.is_remote(path) else _find_local
     with reaching(path):
-        found = search(path) or search(f"{path}.bin")
-    hint = " Write a weight or range before the path, and a comma between entries." if re.search(r"\s", path) else ""
-    require(found, f"no file matches {path}; check the path in data.train, data.valid or data.test.{hint}")
+        found = search(path) or search(f"{path}.bin") or search(f"{path}.BIN")
+    hint = ", and that a comma separates entries" if re.search(r"\s", path) else ""
+    require(found, f"no file matches {path}; check the path{hint}")
     return [found[name] for name in sorted(found)]

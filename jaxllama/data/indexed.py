@@ -5,11 +5,13 @@ Both are read by ranges, never whole, so a corpus of any size opens at once, on 
 
 import hashlib
 import struct
+import time
 from dataclasses import dataclass
 
 import numpy as np
 
 from jaxllama.common import paths
+from jaxllama.common.console import log
 from jaxllama.common.errors import UserError, require
 from jaxllama.data.files import reaching
 
@@ -18,6 +20,7 @@ _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 _FLOAT_CODES = (6, 7)
+_RETRY_SECONDS = (0.1, 1, 4, 15)
 _SAMPLES, _SAMPLE_LENGTH = 4, 4096  # how much of a foreign dataset is checked and fingerprinted
 
 
@@ -33,10 +36,24 @@ def index_bytes(lengths: np.ndarray, dtype: str) -> bytes:
     return _HEADER.pack(_MAGIC, 1, code, len(lengths), len(lengths) + 1) + b"".join(a.tobytes() for a in arrays)
 
 
+def _read_range(path: str, start: int, end: int) -> bytes:
+    """A run makes a billion of these requests, and one that fails should not end it."""
+    for pause in _RETRY_SECONDS if paths.is_remote(path) else ():
+        try:
+            return paths.read_bytes(path, start, end)
+        except (FileNotFoundError, PermissionError):
+            raise
+        except Exception as error:
+            log.warning(f"reading {path} failed ({error}); trying again in {pause} s")
+            time.sleep(pause)
+    return paths.read_bytes(path, start, end)
+
+
 def _read_array(path: str, dtype: str, offset: int, count: int) -> np.ndarray:
     length = count * np.dtype(dtype).itemsize
     with reaching(path):
-        content = paths.read_bytes(path, offset, offset + length) if length else b""
+        content = _read_range(path, offset, offset + length) if length else b""
+    require(len(content) <= length, f"the server of {path} does not answer range requests; copy the file to a disk")
     require(
         len(content) == length, f"{path} is cut short: it ends before byte {offset + length:,}; copy or make it again"
     )
@@ -52,16 +69,16 @@ def _sample_starts(total: int) -> list[int]:
 class Shard:
     """One `.bin`/`.idx` pair. As in Megatron's GPT loader, each sequence counts as a document."""
 
-    prefix: str
+    data: str
+    index: str
     dtype: str
     documents: int
     tokens: int
 
     @classmethod
-    def open(cls, prefix: str) -> "Shard":
+    def open(cls, data: str, index: str) -> "Shard":
         """Reads a dataset that someone else wrote, and refuses one that is damaged."""
-        index, data = f"{prefix}.idx", f"{prefix}.bin"
-        with reaching(prefix):
+        with reaching(data):
             for path in (index, data):
                 require(paths.exists(path), f"{path} is missing; a Megatron dataset needs both its .bin and its .idx")
             index_size, data_size = (paths.filesystem(path).size(path) for path in (index, data))
@@ -81,12 +98,12 @@ class Shard:
         )
         itemsize = np.dtype(_DTYPES[code]).itemsize
         require(data_size % itemsize == 0, f"{data} ends in the middle of a token; copy or make it again")
-        shard = cls(prefix, _DTYPES[code], sequences, data_size // itemsize)
+        shard = cls(data, index, _DTYPES[code], sequences, data_size // itemsize)
         shard._check_offsets()
         return shard
 
     def _check_offsets(self) -> None:
-        index, itemsize = f"{self.prefix}.idx", np.dtype(self.dtype).itemsize
+        index, itemsize = self.index, np.dtype(self.dtype).itemsize
         consistent = self.documents > 0 or self.tokens == 0
         for first in _sample_starts(self.documents) if self.documents else ():
             count = min(_SAMPLE_LENGTH, self.documents - first)
@@ -98,22 +115,20 @@ class Shard:
             consistent &= first + count < self.documents or ends[-1] == self.tokens * itemsize
         if not consistent:
             raise UserError(
-                f"{index} does not describe {self.prefix}.bin ({self.tokens:,} tokens): "
+                f"{index} does not describe {self.data} ({self.tokens:,} tokens): "
                 "one is damaged, cut short or from another dataset; copy or make both again"
             )
 
     def _offsets(self, first: int, count: int) -> np.ndarray:
-        return _read_array(f"{self.prefix}.idx", "<i8", _HEADER.size + 4 * self.documents + 8 * first, count)
+        return _read_array(self.index, "<i8", _HEADER.size + 4 * self.documents + 8 * first, count)
 
     def document_start(self, document: int) -> int:
         start = int(self._offsets(document, 1)[0]) // np.dtype(self.dtype).itemsize
-        require(
-            0 <= start <= self.tokens, f"{self.prefix}.idx is damaged at document {document}; copy or make it again"
-        )
+        require(0 <= start <= self.tokens, f"{self.index} is damaged at document {document}; copy or make it again")
         return start
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        return _read_array(f"{self.prefix}.bin", self.dtype, start * np.dtype(self.dtype).itemsize, stop - start)
+        return _read_array(self.data, self.dtype, start * np.dtype(self.dtype).itemsize, stop - start)
 
     def sampled_fingerprint(self) -> str:
         """Tells datasets apart without reading terabytes: the counts, and tokens from evenly spaced places."""

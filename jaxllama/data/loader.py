@@ -14,7 +14,13 @@ from jaxllama.common.batch import Batch
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_BATCHES_AHEAD = 4
+# Shuffled rows are scattered, so each is a request of its own. On an object store, only many at once are fast enough.
+_BATCHES_AHEAD = 8
+_READERS = ThreadPoolExecutor(64, thread_name_prefix="rows")
+
+
+def read_rows(row: Callable[[int], Result], numbers: Iterable[int]) -> list[Result]:
+    return list(_READERS.map(row, numbers))
 
 
 class Loader:
@@ -31,7 +37,7 @@ class Loader:
     def batch(self, first_row: int, count: int) -> Batch:
         """A global batch, of which this process reads only its own devices' rows. Spare slots have weight zero."""
         slots = [slot for slot in self._own_slots if slot < count]
-        rows = dict(zip(slots, map(self._row, (first_row + slot for slot in slots)), strict=True))
+        rows = dict(zip(slots, read_rows(self._row, (first_row + slot for slot in slots)), strict=True))
 
         def share(field: str, index: tuple[slice, ...] | None) -> np.ndarray:
             assert index
@@ -46,8 +52,8 @@ class Loader:
 
 
 def prefetch(load: Callable[[Item], Result], items: Iterable[Item]) -> Generator[tuple[Item, Result], None, None]:
-    """Yields each item with `load(item)`, which a thread computes a few items ahead. An error surfaces at its item."""
-    pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
+    """Yields each item with `load(item)`, which threads compute a few items ahead. An error surfaces at its item."""
+    pool = ThreadPoolExecutor(_BATCHES_AHEAD, thread_name_prefix="prefetch")
     ahead: collections.deque[tuple[Item, Future[Result]]] = collections.deque()
     try:
         for item in items:

@@ -18,10 +18,13 @@ class DataSettings:
     add_eos: bool = True
     seq_len: int = 2048
     cache_dir: str = ""
+    prepare_limit_gib: float = 2.0
     skip_bad_records: bool = False
+    mask_documents: bool = False
 
     def __post_init__(self) -> None:
         require_at_least(1, "data", self, "seq_len")
+        require_at_least(0, "data", self, "prepare_limit_gib")
         require(self.tokenizer.strip(), "data.tokenizer is empty; name a tokenizer's file, 'bytes' or 'train:32000'")
         sources.parse_sources("data.train", self.train)
         sources.parse_groups("valid", self.valid)

@@ -22,11 +22,6 @@ class Source:
     end: Fraction = Fraction(1)
 
 
-def quoted(path: str) -> str:
-    """A path as an entry, whatever characters it holds."""
-    return f"'{path}'" if '"' in path else f'"{path}"'
-
-
 def _split_outside_quotes(text: str, separator: str) -> list[str]:
     cuts = [match.start() for match in re.finditer(f"{_QUOTED}|{separator}", text) if match.group() == separator]
     parts = (text[start + 1 : end].strip() for start, end in zip([-1, *cuts], [*cuts, len(text)], strict=True))

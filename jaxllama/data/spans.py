@@ -11,7 +11,7 @@ from jaxllama.data.sources import Source
 
 @dataclass(frozen=True)
 class Span:
-    label: str
+    source: Source
     corpus: Corpus
     start: int
     stop: int
@@ -20,9 +20,10 @@ class Span:
     def tokens(self) -> int:
         return self.stop - self.start
 
-    def overlap(self, other: "Span") -> int:
-        same_content = self.corpus.fingerprint == other.corpus.fingerprint
-        return max(0, min(self.stop, other.stop) - max(self.start, other.start)) if same_content else 0
+    @property
+    def label(self) -> str:
+        path, start, end = self.source.path, self.source.start, self.source.end
+        return path if (start, end) == (0, 1) else f"{float(start):g}:{float(end):g} {path}"
 
 
 def boundaries(count: int, source: Source, shares: Sequence[Fraction]) -> list[int]:
@@ -43,6 +44,4 @@ def select(corpus: Corpus, source: Source, shares: Sequence[Fraction], *, by_doc
         cuts = [corpus.document_start(cut) for cut in boundaries(corpus.documents, source, shares)]
     else:
         cuts = boundaries(corpus.tokens, source, shares)
-    whole = (source.start, source.end) == (0, 1)
-    label = source.path if whole else f"{float(source.start):g}:{float(source.end):g} {source.path}"
-    return [Span(label, corpus, start, stop) for start, stop in itertools.pairwise(cuts)]
+    return [Span(source, corpus, start, stop) for start, stop in itertools.pairwise(cuts)]

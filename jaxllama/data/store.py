@@ -58,7 +58,7 @@ class TokenStore:
         matches = (re.fullmatch(r"(\d+)-(\d+)\.json", name) for name in paths.names_in(self.folder))
         return {(int(match[1]), int(match[2])) for match in matches if match}
 
-    def finished_tasks(self) -> dict[int, list[dict]]:
+    def _finished_tasks(self) -> dict[int, list[dict]]:
         """The shard records of each task that has all of its shards."""
         written = sorted(self.written())
         with ThreadPoolExecutor(32) as pool:
@@ -67,6 +67,10 @@ class TokenStore:
         for (task, _), record in zip(written, records, strict=True):
             tasks.setdefault(task, []).append(record)
         return {task: parts for task, parts in tasks.items() if parts[-1]["parts"] == len(parts)}
+
+    def open_tasks(self) -> list[int]:
+        finished = self._finished_tasks()
+        return [task for task in range(len(self.tasks)) if task not in finished]
 
     def write_shard(self, task: int, part: int, pieces: Iterable[tuple[Encoded, bool]]) -> None:
         """Each piece comes with whether it is the last of its task."""
@@ -89,7 +93,7 @@ class TokenStore:
 
     def seal(self) -> bool:
         """Writes the manifest if every shard is there."""
-        finished = self.finished_tasks()
+        finished = self._finished_tasks()
         if len(finished) < len(self.tasks):
             return False
         records = [record for task in sorted(finished) for record in finished[task]]
@@ -113,14 +117,15 @@ def _name(task: int, part: int) -> str:
 def open_store(folder: str, vocab_size: int) -> tuple[ShardedCorpus, Tally]:
     path = f"{folder}/manifest.json"
     manifest = formats.unstamp("token store", paths.read_json(path), path)
-    shards = [Shard(f"{folder}/{name}", manifest["dtype"], *counts) for name, *counts in manifest["shards"]]
-    sizes = paths.sizes_in(folder)
-    for shard in shards:
-        name = shard.prefix.rpartition("/")[2]
+    sizes, shards = paths.sizes_in(folder), []
+    for name, documents, tokens in manifest["shards"]:
+        # A web server's listing gives no sizes.
+        is_whole = sizes.get(f"{name}.bin", -1) in (tokens * np.dtype(manifest["dtype"]).itemsize, None)
         require(
-            sizes.get(f"{name}.bin") == shard.tokens * np.dtype(shard.dtype).itemsize and f"{name}.idx" in sizes,
-            f"the token store's shard {shard.prefix} is missing or cut short; "
-            f"delete {shard.prefix}.json and {path}, and it will be made again",
+            is_whole and f"{name}.idx" in sizes,
+            f"the token store's shard {folder}/{name} is missing or cut short; "
+            f"delete {folder}/{name}.json and {path}, and it will be made again",
         )
+        shards.append(Shard(f"{folder}/{name}.bin", f"{folder}/{name}.idx", manifest["dtype"], documents, tokens))
     tally = Tally(**manifest["tally"])
     return ShardedCorpus(shards, f"{tally.content:032x}", vocab_size), tally

@@ -54,7 +54,7 @@ def _jobs(task: int, files: list[File], encoder: Encoder, on_read: Callable[[int
 def fill(store: TokenStore, label: str, workers: int = 0, share: tuple[int, int] = (0, 1)) -> bool:
     """Writes the missing shards that fall to machine `share[0]` of `share[1]`. Returns whether the store is whole."""
     machine, machines = share
-    written, finished = store.written(), store.finished_tasks()
+    written = store.written()
     sizes = [sum(file.size for file in files) for files in store.tasks]
 
     def is_ours(task: int, part: int) -> bool:
@@ -64,7 +64,7 @@ def fill(store: TokenStore, label: str, workers: int = 0, share: tuple[int, int]
     def is_huge(task: int) -> bool:
         return sizes[task] > 4 * token_store.SHARD_BYTES
 
-    tasks = [task for task in range(len(sizes)) if task not in finished and (is_huge(task) or is_ours(task, 0))]
+    tasks = [task for task in store.open_tasks() if is_huge(task) or is_ours(task, 0)]
     total = sum(sizes[task] for task in tasks)
     workers = workers or (1 if total < _SMALL_BYTES else loky.cpu_count())
     try:

@@ -29,7 +29,7 @@ def write(folder: str, tokenizer: Tokenizer, add_bos: bool, max_length: int) -> 
         special_tokens=[(token, tokenizer.bos_id) for token in start],
     )
     converted.save(f"{folder}/tokenizer.json")
-    config = {
+    config: dict[str, Any] = {
         # The one class that takes tokenizer.json as it is, in transformers 4 and 5 alike.
         "tokenizer_class": "PreTrainedTokenizerFast",
         **special,

@@ -1,13 +1,12 @@
 """Steps that several commands share on the way from a config to something that runs."""
 
 import dataclasses
-import posixpath
 from collections.abc import Sequence
 
 import jax
 
-from jaxllama.common import paths
 from jaxllama.common.errors import require
+from jaxllama.config.folders import with_folders
 from jaxllama.config.schema import Config
 from jaxllama.data.tokenizers import loading
 from jaxllama.parallel import processes, runtime
@@ -23,15 +22,6 @@ def start_runtime(config: Config) -> Config:
     config = with_folders(config, jax.process_count() > 1)
     runtime.cache_compilations(config.data.cache_dir)
     return config
-
-
-def with_folders(config: Config, several_hosts: bool) -> Config:
-    run_dir = paths.absolute(config.run_dir)
-    # Hosts rarely share a home folder, but they must share run_dir. A bucket has nothing beside it.
-    parent = posixpath.dirname(run_dir)
-    shared = f"{run_dir if parent.endswith(':') else parent}/jaxllama-cache"
-    cache_dir = paths.absolute(config.data.cache_dir or (shared if several_hosts else paths.user_cache()))
-    return dataclasses.replace(config, run_dir=run_dir, data=dataclasses.replace(config.data, cache_dir=cache_dir))
 
 
 def with_vocab_size(config: Config, tokenizer_size: int) -> Config:

@@ -16,7 +16,9 @@ from jaxllama.config.schema import Config
 from jaxllama.data.corpus import SyntheticCorpus
 from jaxllama.data.loader import Loader, prefetch
 from jaxllama.data.mixture import Mixture
+from jaxllama.data.objectives import Causal, DocumentMarks
 from jaxllama.data.rows import Windows
+from jaxllama.data.sources import Source
 from jaxllama.data.spans import Span
 from jaxllama.data.tokenizers import loading
 from jaxllama.parallel import chips, processes
@@ -34,8 +36,11 @@ def benchmark(config: Config, devices: Sequence[jax.Device] | None = None) -> di
     config = assembly.with_vocab_size(config, vocab_size)
     engine = assembly.fitting_engine(config, devices)
     log.info(engine.describe())
-    corpus, batch_size = SyntheticCorpus(vocab_size), config.train.batch_size
-    rows = Mixture([Windows(Span("synthetic", corpus, 0, corpus.tokens), engine.seq_len)], [Fraction(1)], config.seed)
+    corpus, batch_size = SyntheticCorpus(vocab_size, eos_id=vocab_size - 1), config.train.batch_size
+    objective = Causal(engine.seq_len, DocumentMarks(vocab_size - 1, None) if config.data.mask_documents else None)
+    rows = Mixture(
+        [Windows(Span(Source("synthetic"), corpus, 0, corpus.tokens), objective)], [Fraction(1)], config.seed
+    )
     loader = Loader(rows.row, engine.layout.batch, engine.batch_shape)
     batches = prefetch(lambda first: loader.batch(first, batch_size), itertools.count(0, batch_size))
 

@@ -19,6 +19,7 @@ _FREE_KEYS = (
     "data.valid",
     "data.test",
     "data.cache_dir",
+    "data.prepare_limit_gib",
     "train.microbatch_size",
     "train.max_nonfinite_steps",
 )

@@ -1,6 +1,7 @@
 """One launch of `train`: everything before the first step, and the status that it leaves behind."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,8 +12,7 @@ from jaxllama.common.console import log
 from jaxllama.common.errors import Diverged, RunError, UserError
 from jaxllama.common.signals import Interrupted, Signals
 from jaxllama.config.schema import Config
-from jaxllama.data import datasets
-from jaxllama.data.encoding import Encoder
+from jaxllama.data import summary
 from jaxllama.parallel import processes
 from jaxllama.run import assembly, compatibility, inputs
 from jaxllama.run.directory import RunDirectory
@@ -36,8 +36,12 @@ def train(
     devices: Sequence[jax.Device] | None = None,
     signals: Signals | None = None,
     started: float | None = None,
+    flags: Sequence[str] = (),
 ) -> None:
-    """Returns when the run has finished or stopped cleanly. `started` is this launch's start on the monotonic clock."""
+    """Returns when the run has finished or stopped cleanly.
+
+    `started` is this launch's start on the monotonic clock, and `flags` are the command's, to repeat in advice.
+    """
     started = started or time.monotonic()
     compatibility.schedule_of(config, Position())  # refuses a run without a budget
     with _failing_together(), (signals or Signals()).catching() as signals:
@@ -52,7 +56,7 @@ def train(
             try:
                 # Alone, there is nothing to save yet. Among several, leaving now would strand the others.
                 with signals.interrupting() if jax.process_count() == 1 else contextlib.nullcontext():
-                    run = _set_up(config, directory, devices)
+                    run = _set_up(config, directory, devices, flags)
             except Interrupted:
                 _stop_before_starting(config, directory, "signal")
                 return
@@ -62,7 +66,9 @@ def train(
                 processes.on_leader(lambda: _conclude(config, directory, reason))
 
 
-def _set_up(config: Config, directory: RunDirectory, devices: Sequence[jax.Device] | None) -> TrainingRun | None:
+def _set_up(
+    config: Config, directory: RunDirectory, devices: Sequence[jax.Device] | None, flags: Sequence[str]
+) -> TrainingRun | None:
     """Quick refusals come before slow work. Returns nothing if the run has already finished."""
     history = History(config, directory)
     saved = history.config
@@ -71,19 +77,19 @@ def _set_up(config: Config, directory: RunDirectory, devices: Sequence[jax.Devic
         same_data = not compatibility.differences(saved, config, lambda key: key in compatibility.DATA_KEYS)
         if same_data and _says_finished(config, history, directory):
             return None
-    listings = inputs.list_sources(config.data)
-    encoder = Encoder.create(config.data, inputs.run_tokenizer(config, listings, history, directory))
+    catalog = inputs.open_catalog(config, history, directory, flags)
+    encoder = catalog.encoder
     config = assembly.with_vocab_size(config, encoder.tokenizer.vocab_size)
     history.check(config)
     engine = assembly.fitting_engine(config, devices)
     log.info(engine.describe())
-    data = inputs.open_datasets(config, listings, encoder)
+    data = inputs.open_datasets(config, catalog, flags)
     course = history.course(config, data.train)
     if _says_finished(config, history, directory):
         return None
     schedule = course.schedule
     end = schedule.position(schedule.last_step)
-    datasets.describe(datasets.Datasets(course.mixture, data.valid, data.test), end.row)
+    summary.describe(dataclasses.replace(data, train=course.mixture), catalog.listings, end.row)
     log.info(f"budget: {end.steps:,} steps, {end.tokens:,} tokens")
     if config.optimizer.warmup >= schedule.decay_end:
         log.warning(f"the run ends within optimizer.warmup={config.optimizer.warmup}, before the learning rate peaks")

@@ -12,7 +12,17 @@ from jaxllama.common.errors import Diverged, UserError
 from jaxllama.config import schema
 from jaxllama.run import inputs
 from jaxllama.training.engine import Engine
-from tests.support import assert_same_state, column, lines, saved_arrays, saved_steps, snapshot, status, train
+from tests.support import (
+    assert_same_state,
+    before_each_step,
+    column,
+    lines,
+    saved_arrays,
+    saved_steps,
+    snapshot,
+    status,
+    train,
+)
 
 
 def test_a_run_writes_what_the_interface_promises(unbroken):
@@ -80,17 +90,6 @@ def test_saving_by_minutes(small):
 def test_the_time_limit_saves_and_stops(small):
     run = train(small(stop__after_minutes=1e-9))
     assert (status(run)["reason"], saved_steps(run)) == ("time_limit", [1])
-
-
-def before_each_step(monkeypatch, change):
-    """`change(number, batch, learning_rate)` may return a new batch and rate. Numbers count this launch's steps."""
-    step, calls = Engine.step, []
-
-    def changed(engine, state, *arguments):
-        calls.append(1)
-        return step(engine, state, *(change(len(calls), *arguments) or arguments))
-
-    monkeypatch.setattr(Engine, "step", changed)
 
 
 def test_the_kill_switch_saves_mid_run_and_then_stops_a_launch_before_any_work(small, tmp_path, monkeypatch):

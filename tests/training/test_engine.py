@@ -8,7 +8,7 @@ import torch
 
 from jaxllama.common.errors import UserError
 from jaxllama.data.loader import Loader
-from jaxllama.data.rows import causal
+from jaxllama.data.objectives import Causal
 from jaxllama.model.settings import ModelSettings
 from jaxllama.optim.settings import OptimizerSettings
 from jaxllama.parallel.layout import Layout
@@ -27,7 +27,7 @@ MODEL = ModelSettings(
 def row(number):
     """Of uneven length, so that a mean of microbatch means would be wrong."""
     rng = np.random.default_rng(number)
-    return causal(rng.integers(0, 101, rng.integers(2, 18)), 16)
+    return Causal(16).row(rng.integers(0, 101, rng.integers(2, 18)))
 
 
 @functools.cache

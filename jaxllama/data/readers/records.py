@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 # The longest novels are under 10 MiB. A larger record is nearly always a file with no line breaks.
 MAX_RECORD_BYTES = 64 * 2**20
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_BYTES >> 20} MiB; split it into several documents"
+NOT_UTF8 = "the text is not UTF-8; save the file as UTF-8"
+
+_JSON = json.JSONDecoder(strict=False)  # which allows a raw tab inside a string
 
 
 class BadRecord(Exception):
@@ -43,34 +46,53 @@ def text_fields(present: Collection[str], wanted: str) -> list[str]:
     raise BadRecord(f"there is no field {wanted!r}; the fields present are {listed}; set data.text_field to one")
 
 
+def record_of(place: str, fields: dict[str, Any]) -> Record:
+    size = sum(len(value) for value in fields.values() if isinstance(value, str | bytes))
+    return Record(place, BadRecord(TOO_LARGE) if size > MAX_RECORD_BYTES else fields, size)
+
+
+def fields_of(value: Any) -> dict[str, Any] | Passage | BadRecord:
+    """The content of a JSON value. A bare string is a document, and null an empty one."""
+    if isinstance(value, dict):
+        return value
+    if value is None or isinstance(value, str):
+        return Passage(value or "")
+    return BadRecord(f'it is a JSON {type(value).__name__}; each record must be an object, as in {{"text": "..."}}')
+
+
 def passage_of(content: bytes | dict[str, Any] | Passage | BadRecord, wanted: str) -> Passage:
+    content = _parse(content) if isinstance(content, bytes) else content
     if isinstance(content, BadRecord):
         raise content
-    if isinstance(content, Passage):
-        return content
-    fields = _parse(content) if isinstance(content, bytes) else content
-    values = {name: fields[name] for name in text_fields(fields, wanted) if fields[name] is not None}
-    for name, value in values.items():
-        if not isinstance(value, str):
-            raise BadRecord(f"field {name!r} holds a {type(value).__name__}, not text; set data.text_field to a string")
-    text = "\n".join(values.values())
+    if isinstance(content, dict):
+        names = [name for name in text_fields(content, wanted) if content[name] not in (None, "")]
+        content = Passage("\n".join(_text(name, content[name]) for name in names))
     try:
-        text.isascii() or text.encode()
+        content.text.isascii() or content.text.encode()
     except UnicodeEncodeError as error:
-        raise BadRecord(f"the text holds half a character ({text[error.start]!r}); repair the record") from None
-    return Passage(text)
-
-
-def _parse(line: bytes) -> dict[str, Any]:
-    try:
-        value = json.loads(line.decode().removeprefix("\ufeff"), strict=False)  # joined files keep their marks
-    except UnicodeDecodeError as error:
-        raise BadRecord(f"byte {error.start + 1} is not UTF-8; save the file as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise BadRecord(f"it is not valid JSON ({reason}); each line must hold one whole JSON object") from None
-    if value is not None and not isinstance(value, dict):
+        character = content.text[error.start]
+        # Readers that decode as they go mark each byte that is not UTF-8 with one of these.
+        is_raw_byte = "\udc80" <= character <= "\udcff"
         raise BadRecord(
-            f'it holds a JSON {type(value).__name__}; each record must be an object, as in {{"text": "..."}}'
-        )
-    return value if value is not None else {"text": None}
+            NOT_UTF8 if is_raw_byte else f"the text holds half a character ({character!r}); repair it"
+        ) from None
+    return content
+
+
+def _text(name: str, value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    if not isinstance(value, str):
+        raise BadRecord(f"field {name!r} holds a {type(value).__name__}, not text; set data.text_field to a string")
+    return value
+
+
+def _parse(line: bytes) -> dict[str, Any] | Passage | BadRecord:
+    try:
+        text = line.decode().removeprefix("\ufeff")  # joined files keep their byte-order marks
+        return fields_of(_JSON.decode(text))
+    except UnicodeDecodeError:
+        return BadRecord(NOT_UTF8)
+    except (ValueError, RecursionError) as error:
+        reason = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+        return BadRecord(f"it is not valid JSON ({reason}); each line must hold one whole JSON object")

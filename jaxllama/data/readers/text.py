@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 
 from jaxllama.common.errors import UserError
 from jaxllama.data.files import File
-from jaxllama.data.readers.records import BadRecord, Passage, Record
+from jaxllama.data.readers import json_files
+from jaxllama.data.readers.records import NOT_UTF8, BadRecord, Passage, Record, passage_of
 from jaxllama.data.readers.streams import blocks_of, open_utf8
 
 _PASSAGE_CHARACTERS = 2**20
@@ -16,10 +17,30 @@ _CUTS = [re.compile(pattern, re.S) for pattern in (r".*\S\n(?=\S)", r".*\n(?=\S)
 
 
 def read(file: File, text_field: str, on_read: Callable[[int], None]) -> Iterator[Record]:
+    with open_utf8(file, on_read) as stream:
+        yield from json_files.lines(stream) if _starts_with_a_record(stream, text_field) else _passages(file, stream)
+
+
+def _starts_with_a_record(stream: io.BufferedReader, text_field: str) -> bool:
+    """JSON Lines under another name, such as Spark's `part-00000`, must not be learned with its braces and escapes."""
+    start = stream.peek().lstrip()
+    line, is_whole, _ = start.partition(b"\n")
+    if not start.startswith(b"{"):
+        return False
+    if not is_whole and len(line) > 2**12:
+        return f'"{text_field}":'.encode() in line
+    try:
+        passage_of(line, text_field)
+    except BadRecord:
+        return False
+    return True
+
+
+def _passages(file: File, stream: io.BufferedReader) -> Iterator[Record]:
     """A large file comes in passages, so that it takes little memory and every core can work on it."""
     pending, line, first = "", 1, True
     try:
-        for text in _decoded(file, on_read):
+        for text in _decoded(stream):
             pending += text
             while len(pending) > _PASSAGE_CHARACTERS:
                 matches = (pattern.match(pending, _PASSAGE_CHARACTERS // 2, _PASSAGE_CHARACTERS) for pattern in _CUTS)
@@ -41,16 +62,15 @@ class _NotText(Exception):
         self.lines_before = before.count(b"\n")
 
 
-def _decoded(file: File, on_read: Callable[[int], None]) -> Iterator[str]:
+def _decoded(stream: io.BufferedReader) -> Iterator[str]:
     # Line endings are the editor's doing and not the author's, so Windows' read as any other.
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")(), translate=True)
-    with open_utf8(file, on_read) as stream:
-        try:
-            for block in blocks_of(stream):
-                if b"\0" in block:
-                    advice = "leave it out of the source, or save it as UTF-8"
-                    raise _NotText(f"a NUL byte shows that this is not a text file; {advice}", block[: block.index(0)])
-                yield decoder.decode(block)
-            yield decoder.decode(b"", final=True)
-        except UnicodeDecodeError as error:
-            raise _NotText("the text is not UTF-8; save it as UTF-8", error.object[: error.start]) from None
+    try:
+        for block in blocks_of(stream):
+            if b"\0" in block:
+                advice = "leave it out of the source, or save it as UTF-8"
+                raise _NotText(f"a NUL byte shows that this is not a text file; {advice}", block[: block.index(0)])
+            yield decoder.decode(block)
+        yield decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        raise _NotText(NOT_UTF8, error.object[: error.start]) from None

@@ -1,6 +1,7 @@
 """What every tokenizer offers."""
 
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -41,6 +42,12 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """Leaves out special tokens."""
+
+    def decode_with_marks(self, ids: Sequence[int]) -> str:
+        """Shows where documents end and begin."""
+        marks = {self.bos_id: "<bos>", self.eos_id: "<eos>"}
+        runs = ((is_mark, list(run)) for is_mark, run in itertools.groupby(ids, key=marks.__contains__))
+        return "".join("".join(marks[i] for i in run) if is_mark else self.decode(run) for is_mark, run in runs)
 
     @abstractmethod
     def token_bytes(self) -> np.ndarray:

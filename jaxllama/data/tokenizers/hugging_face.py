@@ -81,7 +81,7 @@ def gpt2_definition(vocab_json: bytes, merges_txt: bytes) -> bytes:
     """The `tokenizer.json` of a GPT-2 pair."""
     vocab = json.loads(vocab_json)
     lines = [line.removesuffix("\r") for line in merges_txt.decode("utf-8-sig").split("\n")]
-    merges = [tuple(line.split(" ")) for line in lines if line.strip() and not line.startswith("#version")]
+    merges = [line.partition(" ")[::2] for line in lines if line.strip() and not line.startswith("#version")]
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()

@@ -54,6 +54,7 @@ def _load(spec: str) -> Tokenizer:
     require(is_hub_name, "there is no such file or folder")
     import huggingface_hub
 
+    huggingface_hub.utils.disable_progress_bars()
     try:
         return _from_folder(huggingface_hub.snapshot_download(spec, allow_patterns=_HUB_FILES))
     except Exception as error:

@@ -1,17 +1,21 @@
 """`train:N`: a SentencePiece tokenizer learned from a sample of the training text."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
 
 from jaxllama.common.console import log
 from jaxllama.common.errors import require
-from jaxllama.data.catalog import Listing
+from jaxllama.data import sources
 from jaxllama.data.encoding import Encoder
 from jaxllama.data.files import File
+from jaxllama.data.listing import Listing
 from jaxllama.data.readers import formats
 from jaxllama.data.settings import DataSettings
 from jaxllama.data.shuffle import shuffled
-from jaxllama.data.tokenizers import sentence_piece
+from jaxllama.data.tokenizers import loading, sentence_piece
 from jaxllama.data.tokenizers.base import Tokenizer
 from jaxllama.data.tokenizers.byte import ByteTokenizer
 
@@ -26,7 +30,7 @@ def _sample(files: Sequence[File], budget: int, reader: Encoder) -> Iterator[str
             return
         file = files[shuffled(turn, len(files), seed=0, epoch=0)]
         allowance = max(budget // min(len(files) - turn, _FILES_AT_LEAST), 2**14)
-        with contextlib.closing(formats.read(file, reader.text_field)) as records:  # type: ignore[type-var]
+        with contextlib.closing(formats.read(file, reader.text_field)) as records:
             for text in (p.text for record in records for p in reader.passages([(file.path, record)])[0]):
                 yield text[:allowance]
                 budget -= min(len(text), allowance)
@@ -35,10 +39,35 @@ def _sample(files: Sequence[File], budget: int, reader: Encoder) -> Iterator[str
                     break
 
 
-def train(settings: DataSettings, listings: Sequence[Listing], pieces: int) -> Tokenizer:
+def _trained_on(settings: DataSettings, listings: Mapping[str, Listing]) -> tuple[list[Listing], str]:
+    """The training sources, and where the cache keeps their tokenizer, so that `prepare` and `train` get the same."""
+    used = [
+        listings[path] for path in dict.fromkeys(e.path for e in sources.parse_sources("data.train", settings.train))
+    ]
+    inputs = [settings.tokenizer, settings.text_field, [list(map(dataclasses.astuple, x.text_files)) for x in used]]
+    return used, f"{settings.cache_dir}/tokenizers/{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]}"
+
+
+def is_still_to_train(settings: DataSettings, listings: Mapping[str, Listing]) -> bool:
+    is_trained_here = loading.pieces_to_train(settings.tokenizer) is not None
+    return is_trained_here and not loading.is_saved(_trained_on(settings, listings)[1])
+
+
+def obtain(settings: DataSettings, listings: Mapping[str, Listing]) -> Tokenizer:
+    """The tokenizer that `data.tokenizer` names, in any of its forms."""
+    pieces = loading.pieces_to_train(settings.tokenizer)
+    if pieces is None:
+        return loading.load(settings.tokenizer)
+    used, folder = _trained_on(settings, listings)
+    if not loading.is_saved(folder):
+        loading.save(_train(settings, used, pieces), folder)
+    return loading.restore(folder)
+
+
+def _train(settings: DataSettings, listings: Sequence[Listing], pieces: int) -> Tokenizer:
     for listing in listings:
         require(
-            not listing.megatron_prefixes,
+            not listing.megatron_pairs,
             f"{listing.path} is already tokenized, so data.tokenizer={settings.tokenizer} would not match it; "
             "set data.tokenizer to the tokenizer that made it",
         )

@@ -1,0 +1,57 @@
+"""Tokenizes a config's sources ahead of training. It needs no accelerator, and does not import JAX."""
+
+import shlex
+from collections.abc import Sequence
+
+from jaxllama.checkpoint.folders import StepFolders
+from jaxllama.common import paths
+from jaxllama.common.console import log, size
+from jaxllama.common.errors import UserError
+from jaxllama.config.folders import with_folders
+from jaxllama.config.schema import Config
+from jaxllama.data import datasets
+from jaxllama.data.catalog import Catalog
+from jaxllama.data.encoding import Encoder
+from jaxllama.data.listing import Listing, list_sources
+from jaxllama.data.tokenizers import loading, training
+from jaxllama.data.tokenizers.base import Tokenizer
+
+
+def prepare(config: Config, workers: int = 0, share: tuple[int, int] | None = None) -> None:
+    config = with_folders(config, several_hosts=share is not None)
+    catalog = open_catalog(config)
+    if not catalog.prepare(workers, share or (0, 1)):
+        log.info("this shard is done; the data is ready once the others are too")
+        return
+    data = datasets.build(config.data, catalog, config.seed)
+    for name, mixture in {"train": data.train, **data.valid, **data.test}.items():
+        for part in mixture.parts:
+            log.info(f"{name}: {part.span.label}: {part.span.tokens:,} tokens")
+    log.info(f"the data is ready; train finds it with --config.data.cache_dir={shlex.quote(config.data.cache_dir)}")
+
+
+def open_catalog(config: Config) -> Catalog:
+    """With the tokenizer that `train` would use. The run directory is only read."""
+    listings = list_sources(config.data)
+    return Catalog(listings, Encoder.create(config.data, _tokenizer(config, listings)), config.data.cache_dir)
+
+
+def _tokenizer(config: Config, listings: dict[str, Listing]) -> Tokenizer:
+    for run_dir in filter(None, (config.run_dir, config.fork_from.rpartition("@")[0])):
+        run_dir = paths.absolute(run_dir)
+        if StepFolders(run_dir).steps() and paths.exists(stored := f"{run_dir}/config.json"):
+            if paths.read_json(stored)["data"]["tokenizer"] == config.data.tokenizer:
+                return loading.restore(f"{run_dir}/tokenizer")
+            break
+    return training.obtain(config.data, listings)
+
+
+def check_small_enough(config: Config, unprepared_bytes: int, flags: Sequence[str]) -> None:
+    """`flags` are those of the command that would have to tokenize."""
+    if unprepared_bytes > config.data.prepare_limit_gib * 2**30:
+        command = shlex.join(["jaxllama", "prepare", *flags, f"--config.data.cache_dir={config.data.cache_dir}"])
+        raise UserError(
+            f"{size(unprepared_bytes)} of files are not tokenized yet. That is above data.prepare_limit_gib="
+            f"{config.data.prepare_limit_gib:g}, and would keep the accelerators idle. Raise the limit, or first run "
+            f"this on any machine that sees the same paths (add --shard=I/N on each of N machines):\n  {command}"
+        )
