@@ -83,9 +83,7 @@ def measure_prepare(folder: Path) -> DataSettings:
             encode(chosen[first : first + 1000])
         alone = time.perf_counter() - started
         seconds, peak = prepare(name, "100.jsonl")
-        print(
-            f"prepare, {name}, 100 MB: {100 / seconds:.1f} MB/s, {alone / seconds:.0%} of the bare tokenizer, {peak:.0f} MB"
-        )
+        print(f"prepare, {name}, 100 MB: {100 / seconds:.1f} MB/s, {alone / seconds:.0%} of bare, {peak:.0f} MB")
     write_corpus(folder / "1000.jsonl", texts, 1000)
     seconds, peak = prepare("sp.model", "1000.jsonl")
     print(f"prepare, sp.model, 1000 MB: {1000 / seconds:.1f} MB/s, {peak:.0f} MB")

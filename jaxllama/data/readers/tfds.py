@@ -46,7 +46,7 @@ def find(source: str) -> list[File]:
         if paths.exists(f"{paths.absolute(name)}/dataset_info.json"):
             builder = tfds.builder_from_directory(paths.absolute(name))
         else:
-            builder = tfds.core.read_only_builder.builder_from_files(name)
+            builder = tfds.core.read_only_builder.builder_from_files(name, data_dir=os.environ.get("TFDS_DATA_DIR"))
     except Exception as error:
         raise UserError(
             f"{source} is not a prepared dataset ({type(error).__name__}); give the folder that holds its "
