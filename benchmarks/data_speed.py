@@ -46,7 +46,8 @@ def write_corpus(path: Path, texts: list[str], megabytes: int) -> list[str]:
 
 def run(name: str, settings: dict[str, object], *flags: str) -> tuple[float, float]:
     """Seconds from start to exit, and the peak MB of the command and its workers together."""
-    overrides = [f"--config.{key}={value}" for key, value in {"data.seq_len": SEQ_LEN, **settings}.items()]
+    fixed = {"data.seq_len": SEQ_LEN, "run_dir": f"{settings['data.cache_dir']}/run"}
+    overrides = [f"--config.{key}={value}" for key, value in {**fixed, **settings}.items()]
     command = [sys.executable, "-m", f"jaxllama.{name}", "--config=tiny", *overrides, *flags]
     started, peak = time.perf_counter(), 0
     process = psutil.Popen(command, stdout=subprocess.DEVNULL)
