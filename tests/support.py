@@ -106,7 +106,7 @@ def flip_a_weight(step):
 
 
 def before_each_step(monkeypatch, change):
-    """`change(number, batch, learning_rate)` may return a new batch and rate. Numbers count this launch's steps."""
+    """`change(number, batch, step)` may return a new batch and step. Numbers count this launch's steps."""
     step, calls = Engine.step, []
 
     def changed(engine, state, *arguments):

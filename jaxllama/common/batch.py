@@ -14,3 +14,5 @@ class Batch(NamedTuple):
     weights: Any  # each target's share of the loss; 0 on padding
     positions: Any = None  # None: 0, 1, 2, ...
     segments: Any = None  # a query sees only keys of its own segment; None: one segment
+    in_prefix: Any = None  # keys that earlier queries of their segment see too
+    dropout_keys: Any = None  # one for each row, added by the training step

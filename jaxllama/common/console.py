@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 log = logging.getLogger("jaxllama")
+# Losses and samples are the point of a run, so they show at any log level.
+results = logging.getLogger("jaxllama.results")
+results.setLevel(logging.INFO)
 
 
 class _Formatter(logging.Formatter):
@@ -21,6 +24,10 @@ def log_to(stream: TextIO) -> None:
     log.handlers = [handler]
     log.propagate = False
     log.setLevel(logging.INFO)
+
+
+def set_level(name: str) -> None:
+    log.setLevel(name.upper())
 
 
 @contextmanager

@@ -41,6 +41,15 @@ class Config:
             not self.fork_from or (self.fork_from.rpartition("@")[2].isdecimal() and "@" in self.fork_from[1:]),
             f"fork_from={self.fork_from!r} is not understood; write RUN_DIR@STEP, such as runs/7b@12000",
         )
+        if lengths := self.train.lengths:
+            require(
+                lengths[1] <= self.data.seq_len,
+                f"train.curriculum={self.train.curriculum!r} ends above data.seq_len={self.data.seq_len}; lower it",
+            )
+            require(
+                self.data.objective == "causal",
+                f"train.curriculum cannot be combined with data.objective={self.data.objective}: it cuts rows short",
+            )
         scheme, is_url, _ = self.run_dir.partition("://")
         require(
             not is_url or scheme in ("gs", "file"),

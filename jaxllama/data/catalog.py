@@ -3,11 +3,22 @@
 from collections.abc import Mapping
 
 from jaxllama.common.console import log, size
+from jaxllama.common.errors import require
 from jaxllama.data import tokenizing
 from jaxllama.data.corpus import Corpus, ShardedCorpus, SyntheticCorpus
 from jaxllama.data.encoding import Encoder
+from jaxllama.data.example_encoding import ChatEncoder, PairEncoder
+from jaxllama.data.examples import PairedCorpus
 from jaxllama.data.listing import SYNTHETIC, Listing
+from jaxllama.data.settings import DataSettings
 from jaxllama.data.store import TokenStore
+from jaxllama.data.tokenizers.base import Tokenizer
+
+_ENCODERS = {"pairs": PairEncoder, "chat": ChatEncoder}
+
+
+def encoder_for(settings: DataSettings, tokenizer: Tokenizer) -> Encoder:
+    return _ENCODERS.get(settings.objective, Encoder).create(settings, tokenizer)
 
 
 class Catalog:
@@ -37,7 +48,14 @@ class Catalog:
 
     def open(self, path: str) -> Corpus:
         vocab_size = self.encoder.tokenizer.vocab_size
-        if pairs := self.listings[path].megatron_pairs:
+        pairs = self.listings[path].megatron_pairs
+        if pairs and isinstance(self.encoder, PairEncoder):
+            return PairedCorpus(path, pairs, vocab_size)
+        require(
+            path in self._stores or type(self.encoder) is Encoder,
+            f"{path} is running text, which cannot be combined with data.objective=pairs or chat; give records",
+        )
+        if pairs:
             return ShardedCorpus.from_megatron(pairs, vocab_size)
         if path == SYNTHETIC:
             return SyntheticCorpus(vocab_size, self.encoder.tokenizer.eos_id)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxllama.common.errors import UserError
 from jaxllama.data.indexed import Shard
+from jaxllama.data.shuffle import scrambled
 
 
 class Corpus(Protocol):
@@ -19,6 +20,8 @@ class Corpus(Protocol):
     fingerprint: str  # of the content, so that the same data at a new path is recognized
 
     def document_start(self, document: int) -> int: ...
+
+    def document_lengths(self) -> np.ndarray: ...
 
     def read(self, start: int, stop: int) -> np.ndarray: ...
 
@@ -46,6 +49,9 @@ class ShardedCorpus:
             return self.tokens
         index = bisect.bisect_right(self._first_documents, document) - 1
         return self._first_tokens[index] + self._shards[index].document_start(document - self._first_documents[index])
+
+    def document_lengths(self) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.int32), *(shard.document_lengths() for shard in self._shards)])
 
     def read(self, start: int, stop: int) -> np.ndarray:
         result = np.empty(stop - start, np.int32)
@@ -84,11 +90,11 @@ class SyntheticCorpus:
     def document_start(self, document: int) -> int:
         return document * self._DOCUMENT_LENGTH
 
+    def document_lengths(self) -> np.ndarray:
+        return np.broadcast_to(self._DOCUMENT_LENGTH, self.documents)
+
     def read(self, start: int, stop: int) -> np.ndarray:
-        # SplitMix64 of each token's place: the same ids whatever the range read or the NumPy version.
-        bits = np.arange(start + 1, stop + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+        bits = scrambled(np.arange(start, stop))
         ids = ((bits >> np.uint64(32)) % np.uint64(self._vocab_size)).astype(np.int32)
         if self._eos_id is not None:
             ids[(-1 - start) % self._DOCUMENT_LENGTH :: self._DOCUMENT_LENGTH] = self._eos_id

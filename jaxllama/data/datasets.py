@@ -1,17 +1,17 @@
 """From the `data` settings to the training mixture and the held-out groups."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
+from jaxllama.common.console import log
 from jaxllama.common.errors import require
 from jaxllama.data import sources, spans
 from jaxllama.data.catalog import Catalog
 from jaxllama.data.corpus import Corpus
 from jaxllama.data.mixture import Mixture
-from jaxllama.data.objectives import Causal, DocumentMarks
-from jaxllama.data.rows import Windows
+from jaxllama.data.objectives import Causal, DocumentMarks, Packed, Prefix
+from jaxllama.data.rows import Packs, Rows, Windows
 from jaxllama.data.settings import DataSettings
 from jaxllama.data.sources import Source
 from jaxllama.data.spans import Span
@@ -55,20 +55,28 @@ class _Cutter:
         self._by_tokens = {
             self._corpora[entry.path].fingerprint
             for entry, shares in uses
-            if not spans.has_enough_documents(self._corpora[entry.path], entry, shares)
+            if not settings.has_examples and not spans.has_enough_documents(self._corpora[entry.path], entry, shares)
         }
 
-    def rows(self, group: list[Source], shares: Sequence[Fraction], part: int) -> list[Windows]:
-        return [Windows(self._span(entry, shares, part), self._objectives[entry.path]) for entry in group]
+    def rows(self, group: list[Source], shares: Sequence[Fraction], part: int) -> list[Rows]:
+        chosen = [(self._span(entry, shares, part), self._objectives[entry.path]) for entry in group]
+        return [Packs(span, goal) if isinstance(goal, Packed) else Windows(span, goal) for span, goal in chosen]
 
     def _span(self, entry: Source, shares: Sequence[Fraction], part: int) -> Span:
         corpus = self._corpora[entry.path]
         return spans.select(corpus, entry, shares, by_documents=corpus.fingerprint not in self._by_tokens)[part]
 
 
-def _objective(settings: DataSettings, catalog: Catalog, path: str, corpus: Corpus) -> Causal:
-    if not settings.mask_documents:
-        return Causal(settings.seq_len)
+def _objective(settings: DataSettings, catalog: Catalog, path: str, corpus: Corpus) -> Causal | Packed:
+    if settings.has_examples:
+        return Packed(settings.seq_len, settings.objective == "pairs", settings.loss_on_targets_only)
+    documents = _document_marks(catalog, path, corpus) if settings.mask_documents else None
+    if settings.objective == "prefix":
+        return Prefix(settings.seq_len, documents, settings.loss_on_targets_only, settings.reweight_by_position)
+    return Causal(settings.seq_len, documents)
+
+
+def _document_marks(catalog: Catalog, path: str, corpus: Corpus) -> DocumentMarks:
     tokenizer = catalog.encoder.tokenizer
     closed, opened = catalog.encoder.add_eos, catalog.encoder.add_bos
     if catalog.listings[path].megatron_pairs and corpus.tokens:  # its maker chose, and our options say nothing
@@ -79,15 +87,26 @@ def _objective(settings: DataSettings, catalog: Catalog, path: str, corpus: Corp
         f"data.mask_documents finds documents by their EOS or BOS token, and those of {path} have neither; "
         "set data.add_eos=True, or make a Megatron dataset again with --append-eod",
     )
-    return Causal(settings.seq_len, DocumentMarks(tokenizer.eos_id if closed else None, tokenizer.bos_id))
+    return DocumentMarks(tokenizer.eos_id if closed else None, tokenizer.bos_id)
 
 
-def _mix(group: list[Source], parts: list[Windows], seed: int) -> Mixture:
+def _mix(group: list[Source], parts: list[Rows], seed: int) -> Mixture:
     return Mixture(parts, [e.weight or Fraction(part.count) for e, part in zip(group, parts, strict=True)], seed)
 
 
-def _training(group: list[Source], parts: list[Windows], seed: int) -> Mixture:
+def _check_examples(key: str, part: Rows) -> None:
+    if isinstance(part, Packs) and part.too_long:
+        problem = (
+            f"{key}: {part.too_long:,} of the {part.examples:,} examples of {part.span.label} do not fit in a row of "
+            f"data.seq_len={part.objective.seq_len}"
+        )
+        require(part.count, f"{problem}; raise it")
+        log.warning(f"{problem}, and are left out")
+
+
+def _training(group: list[Source], parts: list[Rows], seed: int) -> Mixture:
     for part in parts:
+        _check_examples("data.train", part)
         require(
             part.count,
             f"data.train: {part.span.label} gives {max(0, part.span.tokens):,} training tokens, too few for one row of "
@@ -96,8 +115,9 @@ def _training(group: list[Source], parts: list[Windows], seed: int) -> Mixture:
     return _mix(group, parts, seed)
 
 
-def _held_out(key: str, group: list[Source], parts: list[Windows]) -> Mixture:
-    parts = [dataclasses.replace(part, keep_tail=True) for part in parts]
+def _held_out(key: str, group: list[Source], parts: list[Rows]) -> Mixture:
+    parts = [part.for_evaluation() for part in parts]
     for part in parts:
+        _check_examples(key, part)
         require(part.count, f"{key} leaves no tokens of {part.span.label} to evaluate on; add data or widen its share")
     return _mix(group, parts, _EVALUATION_SEED)

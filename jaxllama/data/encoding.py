@@ -1,7 +1,8 @@
 """Turns a chunk of records into token ids. This is the work that runs on every core."""
 
+import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxllama.common.errors import UserError, require
 from jaxllama.data.indexed import dtype_for
-from jaxllama.data.readers.records import BadRecord, Passage, Record, passage_of
+from jaxllama.data.readers.records import BadRecord, Passage, Record, as_text, parsed, text_fields
 from jaxllama.data.settings import DataSettings
 from jaxllama.data.tokenizers.base import Tokenizer
 
@@ -67,42 +68,61 @@ class Encoder:
         return cls(tokenizer, settings.text_field, add_bos, settings.add_eos, settings.skip_bad_records)
 
     @property
+    def stored_ids(self) -> int:
+        return self.tokenizer.vocab_size
+
+    @property
     def dtype(self) -> str:
-        return dtype_for(self.tokenizer.vocab_size)
+        return dtype_for(self.stored_ids)
 
     @property
     def identity(self) -> dict[str, Any]:
         """All that decides which ids a file gives."""
-        return {**vars(self), "tokenizer": self.tokenizer.fingerprint}
+        options = {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)}
+        return {**options, "tokenizer": self.tokenizer.fingerprint, "encoder": type(self).__name__}
 
-    def passages(self, chunk: Chunk) -> tuple[list[Passage], Tally]:
-        """The usable passages, and a count of the others."""
-        kept, empty, problems = [], 0, []
+    def fields(self, present: Collection[str]) -> list[str]:
+        """Those of a record's fields that are needed, so that readers can leave out the others."""
+        return text_fields(present, self.text_field)
+
+    def item(self, content: dict[str, Any] | Passage) -> Any:
+        """What `documents` needs of one record; None for an empty one."""
+        if isinstance(content, dict):
+            content = Passage("\n".join(filter(None, (as_text(name, content[name]) for name in self.fields(content)))))
+        is_empty = content.first and content.last and (not content.text or content.text.isspace())
+        return None if is_empty else content
+
+    def items(self, chunk: Chunk) -> tuple[list[Any], Tally]:
+        """Those of the usable records, and a count of the others."""
+        found, problems = [], []
         for path, record in chunk:
             try:
-                passage = passage_of(record.content, self.text_field)
+                found.append(self.item(parsed(record.content)))
             except BadRecord as error:
                 problems.append(f"{path}, {record.place}: {error}")
                 if not self.skip_bad_records:
                     raise UserError(f"{problems[0]}. To skip such records, set data.skip_bad_records=True.") from None
-                continue
-            if passage.first and passage.last and (not passage.text or passage.text.isspace()):
-                empty += 1
-            else:
-                kept.append(passage)
-        return kept, Tally(empty=empty, bad=len(problems), first_bad=problems[0] if problems else "")
+        kept = [item for item in found if item is not None]
+        return kept, Tally(empty=len(found) - len(kept), bad=len(problems), first_bad=problems[0] if problems else "")
 
-    def encode(self, chunk: Chunk) -> Encoded:
-        passages, skipped = self.passages(chunk)
+    def texts(self, items: list[Any]) -> list[str]:
+        """To train a tokenizer on."""
+        return [passage.text for passage in items]
+
+    def documents(self, items: list[Any]) -> list[np.ndarray]:
         # Many tokenizers put a space before a text. A line break takes that place for a passage that continues one.
         lead = list(self.tokenizer.encode(["\n"])[0])
         documents = []
-        texts = [passage.text if passage.first else "\n" + passage.text for passage in passages]
-        for passage, ids in zip(passages, self.tokenizer.encode(texts), strict=True):
+        texts = [passage.text if passage.first else "\n" + passage.text for passage in items]
+        for passage, ids in zip(items, self.tokenizer.encode(texts), strict=True):
             if not passage.first:
                 ids = ids[len(lead) :] if list(ids[: len(lead)]) == lead else self.tokenizer.encode([passage.text])[0]
             documents.append(self._framed(ids, self.add_bos and passage.first, self.add_eos and passage.last))
-        return self._pack(documents, skipped)
+        return documents
+
+    def encode(self, chunk: Chunk) -> Encoded:
+        items, skipped = self.items(chunk)
+        return self._pack(self.documents(items), skipped)
 
     def _framed(self, ids: Sequence[int] | np.ndarray, bos: bool, eos: bool) -> np.ndarray:
         document = np.empty(bos + len(ids) + eos, "<i4")

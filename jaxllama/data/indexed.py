@@ -127,6 +127,9 @@ class Shard:
         require(0 <= start <= self.tokens, f"{self.index} is damaged at document {document}; copy or make it again")
         return start
 
+    def document_lengths(self) -> np.ndarray:
+        return _read_array(self.index, "<i4", _HEADER.size, self.documents)
+
     def read(self, start: int, stop: int) -> np.ndarray:
         return _read_array(self.data, self.dtype, start * np.dtype(self.dtype).itemsize, stop - start)
 

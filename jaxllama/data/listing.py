@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from jaxllama.common import paths
 from jaxllama.common.console import log
 from jaxllama.common.errors import UserError, require
-from jaxllama.data import files, sources
+from jaxllama.data import examples, files, sources
 from jaxllama.data.files import File
 from jaxllama.data.readers import formats, tfds
 from jaxllama.data.settings import DataSettings
@@ -27,11 +27,14 @@ class Listing:
     megatron_pairs: tuple[tuple[str, str], ...] = ()  # each .bin with its .idx
 
     @classmethod
-    def of(cls, path: str) -> "Listing":
+    def of(cls, path: str, paired: bool = False) -> "Listing":
         if path == SYNTHETIC:
             return cls(path)
         if path.startswith(tfds.PREFIX):
             return cls(path, tuple(tfds.find(path)))
+        t0 = [f"{paths.absolute(path)}{suffix}.bin" for suffix in examples.T0_SUFFIXES]
+        if paired and any(map(paths.exists, t0)):
+            return cls(path, (), tuple(map(_pair, t0)))
         found = _without_sidecars(path, _saved_dataset(path, files.find(path)))
         indexed, others = [f for f in found if _is_indexed(f)], [f for f in found if not _is_indexed(f)]
         if indexed and others:
@@ -56,7 +59,7 @@ def list_sources(settings: DataSettings) -> dict[str, Listing]:
     listings: dict[str, Listing] = {}
     for key, path in [(name, entry.path) for name in groups for group in groups[name] for entry in group]:
         try:
-            listings[path] = listings.get(path) or Listing.of(path)
+            listings[path] = listings.get(path) or Listing.of(path, paired=settings.objective == "pairs")
         except UserError as error:
             remedy = f". To use other data, set --config.{key}=PATH" if paths.is_remote(path) else ""
             raise UserError(f"{key}: {error}{remedy}") from error

@@ -34,20 +34,25 @@ class Loader:
         shares = sharding.addressable_devices_indices_map(self._shape).values()
         self._own_slots = sorted({int(slot) for index in shares if index for slot in self._slots[index[:2]].flat})
 
-    def batch(self, first_row: int, count: int) -> Batch:
-        """A global batch, of which this process reads only its own devices' rows. Spare slots have weight zero."""
+    def batch(self, first_row: int, count: int, cut: tuple[int, int] | None = None) -> Batch:
+        """A global batch, of which this process reads only its own devices' rows. Spare slots have weight zero.
+
+        `cut` is the number of positions that count, and the length of the arrays, for a step shorter than the rows.
+        """
+        scored, length = cut or (self._shape[-1],) * 2
         slots = [slot for slot in self._own_slots if slot < count]
         rows = dict(zip(slots, read_rows(self._row, (first_row + slot for slot in slots)), strict=True))
 
         def share(field: str, index: tuple[slice, ...] | None) -> np.ndarray:
             assert index
             wanted = self._slots[index[:2]]
-            return np.stack([getattr(rows.get(int(slot), self._blank), field) for slot in wanted.flat]).reshape(
-                *wanted.shape, -1
-            )
+            values = np.stack([getattr(rows.get(int(slot), self._blank), field)[:length] for slot in wanted.flat])
+            if field == "weights":
+                values[:, scored:] = 0
+            return values.reshape(*wanted.shape, length)
 
         used = [field for field, array in self._blank._asdict().items() if array is not None]
-        make = functools.partial(jax.make_array_from_callback, self._shape, self._sharding)
+        make = functools.partial(jax.make_array_from_callback, (*self._slots.shape, length), self._sharding)
         return Batch(**{field: make(functools.partial(share, field)) for field in used})
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 from jaxllama.common.batch import Batch
-from jaxllama.data.rows import Windows
+from jaxllama.data.rows import Rows
 from jaxllama.data.shuffle import shuffled
 
 
@@ -30,10 +30,10 @@ class Mixture:
     """
 
     def __init__(
-        self, parts: Sequence[Windows], weights: Sequence[Fraction], seed: int, origin: Origin | None = None
+        self, parts: Sequence[Rows], weights: Sequence[Fraction], seed: int, origin: Origin | None = None
     ) -> None:
         # A source listed twice would give each of its rows twice in quick succession.
-        merged: dict[str, tuple[Windows, Fraction]] = {}
+        merged: dict[str, tuple[Rows, Fraction]] = {}
         for part, weight in zip(parts, weights, strict=True):
             merged[part.identity] = (part, weight + merged.get(part.identity, (part, Fraction(0)))[1])
         self.parts = [part for part, _ in merged.values()]
@@ -72,7 +72,7 @@ class Mixture:
             taken[part.identity] = taken.get(part.identity, 0) + count
         return taken
 
-    def locate(self, row: int) -> tuple[Windows, int]:
+    def locate(self, row: int) -> tuple[Rows, int]:
         low, high, turn = 0, len(self.parts), row - self.origin.row
         while high - low > 1:
             before = self._first_half(turn, low, high)
@@ -86,7 +86,7 @@ class Mixture:
 
     def row(self, row: int) -> Batch:
         part, index = self.locate(row)
-        return part.row(index)
+        return part.row(index, draw=(self.seed, row))
 
     def order_digest(self, row: int) -> str:
         """Changes if the rows from `row` on would be other ones, for whatever reason."""

@@ -1,9 +1,15 @@
-"""Cuts a span of tokens into rows."""
+"""Cuts a span of tokens into rows: windows over running text, or whole examples packed together."""
 
+import dataclasses
+import functools
 from dataclasses import dataclass
 
+import numpy as np
+
 from jaxllama.common.batch import Batch
-from jaxllama.data.objectives import Causal
+from jaxllama.data import examples
+from jaxllama.data.objectives import Causal, Packed
+from jaxllama.data.shuffle import scrambled
 from jaxllama.data.spans import Span
 
 
@@ -25,9 +31,75 @@ class Windows:
         """Equal for equal rows, wherever the files are."""
         return f"{self.span.corpus.fingerprint} {self.span.start}:{self.span.stop} {self.objective.seq_len}"
 
+    def for_evaluation(self) -> "Windows":
+        return dataclasses.replace(self, keep_tail=True)
+
     def start(self, index: int) -> int:
         return self.span.start + index * self.objective.seq_len
 
-    def row(self, index: int) -> Batch:
+    def row(self, index: int, draw: tuple[int, int] = (0, 0)) -> Batch:
         start = self.start(index)
-        return self.objective.row(self.span.corpus.read(start, min(start + self.objective.seq_len + 1, self.span.stop)))
+        tokens = self.span.corpus.read(start, min(start + self.objective.seq_len + 1, self.span.stop))
+        return self.objective.row(tokens, draw)
+
+
+@dataclass(frozen=True)
+class Packs:
+    """Examples go whole into rows, in one fixed random order; one that does not fit starts the next row."""
+
+    span: Span
+    objective: Packed
+
+    @functools.cached_property
+    def _examples(self) -> tuple[np.ndarray, np.ndarray]:
+        """The starts and lengths of the span's examples."""
+        lengths = self.span.corpus.document_lengths().astype(np.int64)
+        starts = np.cumsum(lengths) - lengths
+        inside = (self.span.start <= starts) & (starts < self.span.stop)
+        return starts[inside], lengths[inside]
+
+    @functools.cached_property
+    def _packing(self) -> tuple[np.ndarray, list[int]]:
+        """The examples that fit, in order, and the place in that order at which each row begins."""
+        _, lengths = self._examples
+        room = self.objective.seq_len + 1
+        order = np.argsort(scrambled(np.arange(len(lengths))), kind="stable")
+        order = order[lengths[order] <= room]
+        filled, firsts = np.concatenate([[0], np.cumsum(lengths[order])]), [0]
+        while firsts[-1] < len(order):
+            firsts.append(int(filled.searchsorted(filled[firsts[-1]] + room, side="right")) - 1)
+        return order, firsts
+
+    @property
+    def examples(self) -> int:
+        return len(self._examples[0])
+
+    @property
+    def too_long(self) -> int:
+        return self.examples - len(self._packing[0])
+
+    @property
+    def count(self) -> int:
+        return len(self._packing[1]) - 1
+
+    @property
+    def identity(self) -> str:
+        return f"{self.span.corpus.fingerprint} {self.span.start}:{self.span.stop} packed {self.objective.seq_len}"
+
+    def for_evaluation(self) -> "Packs":
+        return self
+
+    def _members(self, index: int) -> list[tuple[int, int]]:
+        (starts, lengths), (order, firsts) = self._examples, self._packing
+        return [(int(starts[i]), int(starts[i] + lengths[i])) for i in order[firsts[index] : firsts[index + 1]]]
+
+    def start(self, index: int) -> int:
+        return self._members(index)[0][0]
+
+    def row(self, index: int, draw: tuple[int, int] = (0, 0)) -> Batch:
+        return self.objective.row(
+            [examples.unmarked(self.span.corpus.read(*member)) for member in self._members(index)]
+        )
+
+
+Rows = Windows | Packs

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxllama.common.errors import require, require_at_least
+from jaxllama.common.errors import require, require_at_least, require_choice
 from jaxllama.data import sources
 
 
@@ -21,11 +21,27 @@ class DataSettings:
     prepare_limit_gib: float = 2.0
     skip_bad_records: bool = False
     mask_documents: bool = False
+    objective: str = "causal"
+    loss_on_targets_only: bool = True
+    reweight_by_position: bool = False
+
+    @property
+    def has_examples(self) -> bool:
+        """Whether rows are packed from whole examples, and not cut from running text."""
+        return self.objective in ("pairs", "chat")
 
     def __post_init__(self) -> None:
         require_at_least(1, "data", self, "seq_len")
         require_at_least(0, "data", self, "prepare_limit_gib")
         require(self.tokenizer.strip(), "data.tokenizer is empty; name a tokenizer's file, 'bytes' or 'train:32000'")
+        require_choice("data.objective", self.objective, ("causal", "prefix", "pairs", "chat"))
+        conflicts = {
+            "data.reweight_by_position": self.reweight_by_position and self.objective != "prefix",
+            "data.loss_on_targets_only=False": not self.loss_on_targets_only and self.objective == "pairs",
+            "data.text_field": self.text_field != "text" and self.has_examples,
+        }
+        for key, conflict in conflicts.items():
+            require(not conflict, f"{key} cannot be combined with data.objective={self.objective}; change one")
         sources.parse_sources("data.train", self.train)
         sources.parse_groups("valid", self.valid)
         sources.parse_groups("test", self.test)

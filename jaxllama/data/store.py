@@ -107,7 +107,7 @@ class TokenStore:
         return True
 
     def open(self) -> tuple[ShardedCorpus, Tally]:
-        return open_store(self.folder, self.encoder.tokenizer.vocab_size)
+        return open_store(self.folder, self.encoder.stored_ids)
 
 
 def _name(task: int, part: int) -> str:

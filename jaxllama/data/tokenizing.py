@@ -36,7 +36,7 @@ def _jobs(task: int, files: list[File], encoder: Encoder, on_read: Callable[[int
     chunk: Chunk = []
     part = in_chunk = in_part = 0
     for file in files:
-        for record in formats.read(file, encoder.text_field, on_read):
+        for record in formats.read(file, encoder.fields, on_read):
             if in_chunk >= _CHUNK_BYTES or in_part >= token_store.SHARD_BYTES:
                 yield _Job(task, part, chunk, ends_task=False)
                 chunk, in_chunk = [], 0

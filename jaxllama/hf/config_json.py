@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxllama.common.errors import require
 from jaxllama.model.settings import ModelSettings, RopeScaling
 
 _SAME_MEANING = {
@@ -18,6 +19,7 @@ _SAME_MEANING = {
     # transformers 5 would write `rope_parameters`, which 4.57 ignores without a word. Both read this spelling.
     "rope_theta": "rope_theta",
 }
+_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu", "liglu": "linear"}
 
 
 def _rope_scaling(scaling: RopeScaling | None) -> dict[str, Any] | None:
@@ -32,6 +34,10 @@ def _rope_scaling(scaling: RopeScaling | None) -> dict[str, Any] | None:
 
 
 def to_hugging_face(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
+    require(
+        settings.position == "rope", "Hugging Face's Llama has only RoPE, so it cannot express model.position=alibi"
+    )
+    require(not settings.embedding_norm, "Hugging Face's Llama has no norm after its embedding (model.embedding_norm)")
     scaling = RopeScaling.parse(settings.rope_scaling)
     # transformers expects a Llama 3 model to reach beyond the length that its scaling starts from.
     reach = int(scaling.original_length * scaling.factor) if scaling and scaling.kind == "llama3" else 0
@@ -39,7 +45,7 @@ def to_hugging_face(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         **{theirs: getattr(settings, ours) for ours, theirs in _SAME_MEANING.items()},
-        "hidden_act": "silu",
+        "hidden_act": _ACTIVATIONS[settings.activation],
         "attention_bias": False,
         "mlp_bias": False,
         "rope_scaling": _rope_scaling(scaling),

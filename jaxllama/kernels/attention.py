@@ -1,16 +1,26 @@
-"""Causal attention. Each kernel states what it cannot do, so that a mask is never dropped."""
+"""Attention. Each kernel states what it cannot do, so that a mask is never dropped."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxllama.common.errors import UserError
+from jaxllama.kernels.dropout import dropout
 from jaxllama.kernels.matmul import full_precision_for
 from jaxllama.parallel.layout import compute_spec, is_sharded
+
+
+class Pattern(NamedTuple):
+    """Query t sees key s when both are in one segment, and s <= t or s is in the prefix. Unused fields are None."""
+
+    segments_BT: Any = None
+    in_prefix_BT: Any = None
+    alibi_slopes_H: Any = None
+    dropout_keys_BH: Any = None
 
 
 @dataclass(frozen=True)
@@ -19,34 +29,51 @@ class Workload:
     dtype: str
     head_size: int
     seq_len: int
+    alibi: bool = False
+    dropout: bool = False
 
 
-def _attend(
-    implementation: Literal["xla", "cudnn"],
-    q_BTHE: jax.Array,
-    k_BSKE: jax.Array,
-    v_BSKE: jax.Array,
-    segments_BT: jax.Array | None,
-) -> jax.Array:
-    mask_B1TS = None if segments_BT is None else jnp.equal(segments_BT[:, None, :, None], segments_BT[:, None, None, :])
+def _visible(pattern: Pattern, length: int) -> jax.Array:
+    visible_BTS = jnp.tri(length, dtype=bool)[None]
+    if pattern.in_prefix_BT is not None:
+        visible_BTS |= pattern.in_prefix_BT[:, None, :]
+    if pattern.segments_BT is not None:
+        visible_BTS &= pattern.segments_BT[:, :, None] == pattern.segments_BT[:, None, :]
+    return visible_BTS
+
+
+def _reference(rate: float, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern) -> jax.Array:
+    _, T, H, E = q_BTHE.shape
+    k_BSHE, v_BSHE = (jnp.repeat(x, H // x.shape[2], axis=2) for x in (k_BSKE, v_BSKE))
     with full_precision_for(q_BTHE.dtype):
-        return jax.nn.dot_product_attention(
-            q_BTHE, k_BSKE, v_BSKE, mask=mask_B1TS, is_causal=True, implementation=implementation
-        )
+        scores_BHTS = jnp.einsum("bthe,bshe->bhts", q_BTHE, k_BSHE, preferred_element_type=jnp.float32) * E**-0.5
+        if pattern.alibi_slopes_H is not None:
+            scores_BHTS += pattern.alibi_slopes_H[:, None, None] * (jnp.arange(T) - jnp.arange(T)[:, None])
+        weights_BHTS = jax.nn.softmax(jnp.where(_visible(pattern, T)[:, None], scores_BHTS, -jnp.inf))
+        weights_BHTS = dropout(weights_BHTS, rate, pattern.dropout_keys_BH)
+        return jnp.einsum("bhts,bshe->bthe", weights_BHTS.astype(v_BSHE.dtype), v_BSHE)
+
+
+def _cudnn(rate: float, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern) -> jax.Array:
+    is_causal = pattern.in_prefix_BT is None
+    mask_B1TS = None if is_causal and pattern.segments_BT is None else _visible(pattern, q_BTHE.shape[1])[:, None]
+    return jax.nn.dot_product_attention(
+        q_BTHE, k_BSKE, v_BSKE, mask=mask_B1TS, is_causal=is_causal, implementation="cudnn"
+    )
 
 
 def _cudnn_obstacle(work: Workload) -> str | None:
     if work.device.platform != "gpu" or "NVIDIA" not in work.device.device_kind:
         return "it needs an NVIDIA GPU"
-    if float(work.device.compute_capability) < 8:
-        return "it needs an Ampere GPU or newer"
-    if work.dtype == "float32":
-        return "it does not compute in train.dtype=float32"
-    if work.head_size % 8 or work.head_size > 128:
-        return f"it needs a head size that is a multiple of 8 up to 128, not {work.head_size}"
-    if work.seq_len % 2:
-        return f"it needs an even data.seq_len, not {work.seq_len}"
-    return None
+    obstacles = {
+        "it needs an Ampere GPU or newer": float(work.device.compute_capability) < 8,
+        "it does not compute in train.dtype=float32": work.dtype == "float32",
+        "it needs a head size that is a multiple of 8, up to 128": work.head_size % 8 or work.head_size > 128,
+        "it needs an even data.seq_len": work.seq_len % 2,
+        "it does not apply model.position=alibi": work.alibi,
+        "with model.attention_dropout it would drop the same weights at every step": work.dropout,
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
 @dataclass(frozen=True)
@@ -56,10 +83,7 @@ class Kernel:
 
 
 # Fastest first. The reference holds all T x S scores, and is the specification of the others.
-KERNELS = {
-    "cudnn": Kernel(functools.partial(_attend, "cudnn"), _cudnn_obstacle),
-    "reference": Kernel(functools.partial(_attend, "xla"), lambda work: None),
-}
+KERNELS = {"cudnn": Kernel(_cudnn, _cudnn_obstacle), "reference": Kernel(_reference, lambda work: None)}
 
 
 def choose(requested: str, work: Workload) -> tuple[str, str]:
@@ -75,11 +99,12 @@ def choose(requested: str, work: Workload) -> tuple[str, str]:
 
 
 def attend(
-    kernel: str, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, segments_BT: jax.Array | None
+    kernel: str, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern, dropout_rate: float = 0
 ) -> jax.Array:
-    run = KERNELS[kernel].run
+    run: Callable[..., jax.Array] = functools.partial(KERNELS[kernel].run, dropout_rate)
     if is_sharded():
         # Rows and heads are independent, so each device runs the kernel on its own share.
         heads, rows = compute_spec("batch", None, "heads", None), compute_spec("batch", None)
-        run = jax.shard_map(run, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False)
-    return run(q_BTHE, k_BSKE, v_BSKE, segments_BT)
+        shares = Pattern(rows, rows, compute_spec("heads"), compute_spec("batch", "heads"))
+        run = jax.shard_map(run, in_specs=(heads, heads, heads, shares), out_specs=heads, check_vma=False)
+    return run(q_BTHE, k_BSKE, v_BSKE, pattern)

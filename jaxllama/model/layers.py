@@ -32,7 +32,23 @@ class RMSNorm(nnx.Module):
         return (wide_BTD * scale_BT1 * self.gain[...]).astype(x_BTD.dtype)
 
 
-def token_table(settings: ModelSettings, role: str, rngs: nnx.Rngs) -> nnx.Param:
+class LayerNorm(nnx.Module):
+    """For the embedding alone, as in BLOOM and Open-Llama, which both fix its epsilon."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        self.gain = nnx.Param(jnp.ones(settings.hidden_size), axes=(None,), role="norm")
+        self.bias = nnx.Param(jnp.zeros(settings.hidden_size), axes=(None,), role="norm")
+
+    def __call__(self, x_BTD: jax.Array) -> jax.Array:
+        return jax.nn.standardize(x_BTD, epsilon=1e-5) * self.gain[...] + self.bias[...]
+
+
+def token_table(settings: ModelSettings, role: str, init: str, rngs: nnx.Rngs) -> nnx.Param:
     """One vector per token, for the embedding or the output head."""
-    table_VD = settings.init_std * jax.random.normal(rngs(), (settings.vocab_size, settings.hidden_size))
+    initializers = {
+        "normal": jax.nn.initializers.normal(settings.init_std),
+        "xavier_normal": jax.nn.initializers.variance_scaling(1, "fan_avg", "normal"),  # torch's is not truncated
+        "xavier_uniform": jax.nn.initializers.xavier_uniform(),
+    }
+    table_VD = initializers[init](rngs(), (settings.vocab_size, settings.hidden_size))
     return nnx.Param(table_VD, axes=("vocab", "width"), role=role)

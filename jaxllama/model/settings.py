@@ -47,11 +47,17 @@ class ModelSettings:
     head_size: int = 0
     mlp_size: int = 0
     vocab_size: int = 0
+    activation: str = "swiglu"
+    position: str = "rope"
     rope_theta: float = 10000.0
     rope_scaling: str = ""
     norm_eps: float = 1e-5
     init_std: float = 0.02
     tie_embeddings: bool = False
+    embedding_norm: bool = False
+    embedding_init: str = "normal"
+    hidden_dropout: float = 0.0
+    attention_dropout: float = 0.0
     remat: str = "none"
     attention: str = "auto"
 
@@ -61,7 +67,15 @@ class ModelSettings:
         require_positive("model", self, "rope_theta", "norm_eps", "init_std")
         require_choice("model.remat", self.remat, REMAT_POLICIES)
         require_choice("model.attention", self.attention, ATTENTION_KERNELS)
-        RopeScaling.parse(self.rope_scaling)
+        require_choice("model.activation", self.activation, ("swiglu", "geglu", "reglu", "liglu"))
+        require_choice("model.position", self.position, ("rope", "alibi"))
+        require_choice("model.embedding_init", self.embedding_init, ("normal", "xavier_normal", "xavier_uniform"))
+        for name, rate in (("hidden_dropout", self.hidden_dropout), ("attention_dropout", self.attention_dropout)):
+            require(0 <= rate < 1, f"model.{name}={rate} is out of range; use at least 0 and less than 1")
+        require(
+            not RopeScaling.parse(self.rope_scaling) or self.position == "rope",
+            f"model.rope_scaling cannot be combined with model.position={self.position}; clear it",
+        )
         # transformers refuses such a model even with an explicit head size, so it could never be exported.
         require(
             self.hidden_size % self.num_heads == 0,
@@ -79,6 +93,6 @@ class ModelSettings:
             f"model.num_heads={self.num_heads} is not a multiple of model.num_kv_heads={self.num_kv_heads}; change one",
         )
         require(
-            self.head_size % 2 == 0,
+            self.head_size % 2 == 0 or self.position != "rope",
             f"the head size is {self.head_size}, but RoPE rotates pairs of channels; set an even model.head_size",
         )

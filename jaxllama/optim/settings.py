@@ -7,11 +7,13 @@ from jaxllama.common.errors import require, require_at_least, require_choice, re
 
 @dataclass(frozen=True)
 class OptimizerSettings:
+    name: str = "adamw"
     learning_rate: float = 3e-4
     min_learning_rate: float = 0.0
     schedule: str = "cosine"
     schedule_unit: str = "steps"
     warmup: int = 0
+    warmup_unit: str = ""
     decay_end: int = 0
     cooldown: int = 0
     beta1: float = 0.9
@@ -24,6 +26,8 @@ class OptimizerSettings:
         require_at_least(0, "optimizer", self, "learning_rate", "min_learning_rate", "warmup", "decay_end", "cooldown")
         require_at_least(0, "optimizer", self, "weight_decay", "clip_norm")
         require_positive("optimizer", self, "eps")
+        require_choice("optimizer.name", self.name, ("adamw", "adamw8bit", "muon"))
+        require_choice("optimizer.warmup_unit", self.warmup_unit or "steps", ("steps", "samples", "tokens"))
         require_choice("optimizer.schedule", self.schedule, ("cosine", "linear", "constant", "wsd"))
         require_choice("optimizer.schedule_unit", self.schedule_unit, ("steps", "samples", "tokens"))
         for name, beta in (("beta1", self.beta1), ("beta2", self.beta2)):
@@ -34,7 +38,7 @@ class OptimizerSettings:
             f"optimizer.learning_rate={self.learning_rate}; lower it",
         )
         require(
-            not self.decay_end or self.warmup < self.decay_end,
+            not self.decay_end or self.warmup < self.decay_end or self.warmup_unit not in ("", self.schedule_unit),
             f"optimizer.decay_end={self.decay_end} counts from the start of the run, "
             f"so it must be above optimizer.warmup={self.warmup}",
         )

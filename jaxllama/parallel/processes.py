@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxllama.common.console import log
 from jaxllama.common.errors import RunError, UserError
 from jaxllama.parallel import clusters
 from jaxllama.parallel.settings import DistributedSettings
@@ -28,10 +27,11 @@ _HEARTBEAT_TIMEOUT_SECONDS = 30
 _rounds = itertools.count()
 
 
-def start(settings: DistributedSettings) -> None:
+def start(settings: DistributedSettings) -> str | None:
+    """Returns the name of the cluster that it joined."""
     cluster = clusters.detect(settings, os.environ)
     if cluster is None or jax.distributed.is_initialized():
-        return
+        return None
     name, arguments = cluster
     # That service would take SIGTERM from our handler, and stops ten or twenty steps late.
     jax.config.update("jax_enable_preemption_service", False)
@@ -42,9 +42,7 @@ def start(settings: DistributedSettings) -> None:
             f"cannot join the other processes through {name}: {error} "
             "Set distributed.coordinator, distributed.num_processes and distributed.process_id."
         ) from error
-    if not is_leader():
-        log.setLevel("ERROR")
-    log.info(f"joined {jax.process_count()} processes through {name}")
+    return name
 
 
 def is_leader() -> bool:

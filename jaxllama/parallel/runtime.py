@@ -3,6 +3,9 @@
 import os
 
 import jax
+import psutil
+
+from jaxllama.common import paths
 
 # JAX takes 75% of a GPU by default. The 5% left here is for the CUDA context, cuBLAS and NCCL.
 _GPU_MEMORY_FRACTION = "0.95"
@@ -11,9 +14,13 @@ _GPU_MEMORY_FRACTION = "0.95"
 def claim_gpu_memory() -> None:
     if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ["XLA_CLIENT_MEM_FRACTION"] = _GPU_MEMORY_FRACTION
+    # A save stages the whole state in pinned host memory, of which XLA allows only 64 GB. It is taken as needed.
+    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(psutil.virtual_memory().total >> 30))
 
 
 def cache_compilations(cache_dir: str) -> None:
     """Keeps compiled programs for the next launch, unless the user has chosen a place for them."""
     if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", f"{cache_dir}/compiled")
+    if paths.is_remote(jax.config.jax_compilation_cache_dir):  # type: ignore[attr-defined]
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # XLA's own caches cannot open a URL

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
+from jaxllama.common import console
 from jaxllama.common.errors import require
 from jaxllama.config.folders import with_folders
 from jaxllama.config.schema import Config
@@ -18,7 +19,10 @@ from jaxllama.training.engine import Engine
 def start_runtime(config: Config) -> Config:
     """Joins the other processes, and returns the config with its folders decided."""
     runtime.claim_gpu_memory()
-    processes.start(config.distributed)
+    cluster = processes.start(config.distributed)
+    console.set_level(config.log.level if processes.is_leader() else config.log.replica_level)
+    if cluster:
+        console.log.info(f"joined {jax.process_count()} processes through {cluster}")
     config = with_folders(config, jax.process_count() > 1)
     runtime.cache_compilations(config.data.cache_dir)
     return config
@@ -41,6 +45,14 @@ def stated_vocab_size(config: Config) -> int | None:
 
 def fitting_engine(config: Config, devices: Sequence[jax.Device] | None) -> Engine:
     layout = Layout.create(config.mesh, devices or jax.devices())
-    engine = Engine(config.model, config.optimizer, config.train, config.data.seq_len, layout)
+    engine = Engine(
+        config.model,
+        config.optimizer,
+        config.train,
+        config.data.seq_len,
+        layout,
+        seed=config.seed,
+        weight_stats=config.log.weight_stats,
+    )
     memory.check_state_fits(engine)
     return engine

@@ -16,14 +16,16 @@ from jaxllama.config.schema import Config
 from jaxllama.data.corpus import SyntheticCorpus
 from jaxllama.data.loader import Loader, prefetch
 from jaxllama.data.mixture import Mixture
-from jaxllama.data.objectives import Causal, DocumentMarks
+from jaxllama.data.objectives import Causal, DocumentMarks, Prefix
 from jaxllama.data.rows import Windows
+from jaxllama.data.settings import DataSettings
 from jaxllama.data.sources import Source
 from jaxllama.data.spans import Span
 from jaxllama.data.tokenizers import loading
 from jaxllama.parallel import chips, processes
 from jaxllama.run import assembly
 from jaxllama.training import memory
+from jaxllama.training.schedule import Position, Step
 
 _ROUNDS = 3
 _ROUND_SECONDS = 3  # long enough for a GPU to settle at the clock speed that its power limit allows
@@ -37,21 +39,22 @@ def benchmark(config: Config, devices: Sequence[jax.Device] | None = None) -> di
     engine = assembly.fitting_engine(config, devices)
     log.info(engine.describe())
     corpus, batch_size = SyntheticCorpus(vocab_size, eos_id=vocab_size - 1), config.train.batch_size
-    objective = Causal(engine.seq_len, DocumentMarks(vocab_size - 1, None) if config.data.mask_documents else None)
+    objective = _objective_like(config.data, eos_id=vocab_size - 1)
     rows = Mixture(
         [Windows(Span(Source("synthetic"), corpus, 0, corpus.tokens), objective)], [Fraction(1)], config.seed
     )
     loader = Loader(rows.row, engine.layout.batch, engine.batch_shape)
     batches = prefetch(lambda first: loader.batch(first, batch_size), itertools.count(0, batch_size))
 
+    step = Step(batch_size, engine.seq_len, engine.seq_len, config.optimizer.learning_rate, Position(1))
     with contextlib.closing(batches), memory.explained_out_of_memory(engine):
-        state = jax.block_until_ready(engine.initial_state(config.seed))
+        state = jax.block_until_ready(engine.initial_state())
 
         def seconds_per_step(steps: int) -> float:
             nonlocal state
             started, previous = time.perf_counter(), None
             for _, batch in itertools.islice(batches, steps):
-                state, stats = engine.step(state, batch, config.optimizer.learning_rate)
+                state, stats = engine.step(state, batch, step)
                 jax.block_until_ready(previous)
                 previous = stats
             jax.block_until_ready(state)
@@ -66,7 +69,7 @@ def benchmark(config: Config, devices: Sequence[jax.Device] | None = None) -> di
     result = {
         "tokens_per_second": speed,
         "step_ms": 1000 * seconds,
-        "mfu": engine.mfu(speed),
+        "mfu": engine.mfu(speed * engine.blueprint.flops_per_token(engine.seq_len)),
         "peak_gib": None if peak is None else peak / 2**30,
         "compile_seconds": max(0, first - seconds),
         "device": engine.layout.device.device_kind,
@@ -77,3 +80,9 @@ def benchmark(config: Config, devices: Sequence[jax.Device] | None = None) -> di
         )
     )
     return result
+
+
+def _objective_like(settings: DataSettings, eos_id: int) -> Causal:
+    """One whose rows have the same fields as the config's, and so compile to the same step."""
+    documents = DocumentMarks(eos_id, None) if settings.mask_documents or settings.has_examples else None
+    return (Prefix if settings.objective in ("prefix", "pairs") else Causal)(settings.seq_len, documents)

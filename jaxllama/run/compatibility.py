@@ -36,8 +36,18 @@ DATA_KEYS = (
 # These are judged by the learning rates that they give.
 _BUDGET_KEYS = ("train.steps", "train.samples", "train.tokens")
 _DECAY_END = "optimizer.decay_end"
+_SKIPS = "train.skip_steps"  # free ahead of the checkpoint
 # A fork keeps the weights, and so the model; only its positions may be stretched, for a longer context.
-_FORK_MODEL_KEYS = ("model.remat", "model.attention", "model.rope_theta", "model.rope_scaling", "model.init_std")
+_FORK_MODEL_KEYS = (
+    "model.remat",
+    "model.attention",
+    "model.rope_theta",
+    "model.rope_scaling",
+    "model.init_std",
+    "model.embedding_init",
+    "model.hidden_dropout",
+    "model.attention_dropout",
+)
 
 
 def differences(saved: Config, now: Config, among: Callable[[str], bool]) -> str:
@@ -59,12 +69,14 @@ def schedule_of(config: Config, origin: Position) -> Schedule:
 
 def check_resume(record: dict[str, Any], now: Config) -> None:
     saved = schema.from_dict(record["config"])
-    judged_otherwise = (*_FREE_KEYS, *DATA_KEYS, *_BUDGET_KEYS, _DECAY_END)
+    judged_otherwise = (*_FREE_KEYS, *DATA_KEYS, *_BUDGET_KEYS, _DECAY_END, _SKIPS)
     changes = differences(
         saved, now, lambda key: key not in judged_otherwise and key.split(".")[0] not in _FREE_SECTIONS
     )
     if changes:
         raise refusal(now.run_dir, record["step"], changes)
+
+    _check_skips(saved, now, record["step"])
 
     old, new = (schedule_of(config, Position(**record["schedule_origin"])) for config in (saved, now))
     budget_changes = differences(saved, now, lambda key: key in _BUDGET_KEYS)
@@ -80,6 +92,15 @@ def check_resume(record: dict[str, Any], now: Config) -> None:
     )
 
 
+def _check_skips(saved: Config, now: Config, step: int) -> None:
+    before, after = ([skip for skip in config.train.skips if skip.start <= step] for config in (saved, now))
+    require(
+        before == after,
+        f"{differences(saved, now, lambda key: key == _SKIPS)}, but the checkpoint is at step {step}, and a skip acts "
+        f"at its first step. Keep the earlier ranges and add later ones, or use fork_from with an earlier step",
+    )
+
+
 def _moves_learning_rate(old: Schedule, new: Schedule) -> bool:
     """Moving the end of the decay shows most at the last step that both schedules have."""
     last = min(old.last_step, new.last_step)
@@ -88,8 +109,13 @@ def _moves_learning_rate(old: Schedule, new: Schedule) -> bool:
 
 def check_fork(record: dict[str, Any], now: Config) -> None:
     saved = schema.from_dict(record["config"])
-    changes = differences(saved, now, lambda key: key.startswith("model.") and key not in _FORK_MODEL_KEYS)
-    require(not changes, f"fork_from={now.fork_from} keeps that run's model, but {changes}; undo the change")
+    changes = differences(
+        saved, now, lambda key: key == "optimizer.name" or (key.startswith("model.") and key not in _FORK_MODEL_KEYS)
+    )
+    require(
+        not changes, f"fork_from={now.fork_from} keeps that run's model and optimizer, but {changes}; undo the change"
+    )
+    _check_skips(saved, now, record["step"])
     schedule = schedule_of(now, Position(**record["position"]))
     require(
         schedule.last_step > record["step"],

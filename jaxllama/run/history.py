@@ -117,9 +117,11 @@ class History:
     def restore(self, config: Config, engine: Engine) -> TrainState:
         """Falls back to older checkpoints, and leaves `record` at the one that it returns."""
         while self.record:
+            # A fork into float16 starts its loss scale afresh, and one out of it leaves the scale behind.
+            fresh_scale = self.is_fork and "loss_scale" not in self.record["arrays"]
+            abstract = engine.abstract_state._replace(loss_scale=None) if fresh_scale else engine.abstract_state
             try:
-                abstract = saving.to_groups(engine.abstract_state)
-                groups = arrays.read(self._folders.path(self.step), abstract, self.record["arrays"])
+                groups = arrays.read(self._folders.path(self.step), saving.to_groups(abstract), self.record["arrays"])
             except Damaged as damage:
                 self._note_damage(self.step, str(damage))
                 self.record = self._next_record()
@@ -127,9 +129,10 @@ class History:
             self.check(config)
             processes.on_leader(self._set_damage_aside)
             log.info(f"{'forking' if self.is_fork else 'resuming'} from {self._folders.path(self.step)}")
-            return saving.from_groups(groups, engine.abstract_state)
+            state = saving.from_groups(groups, abstract)
+            return state._replace(loss_scale=engine.initial_scale()) if fresh_scale else state
         log.info(f"no checkpoint in {self.run_dir}: starting from step 0")
-        return engine.initial_state(config.seed)
+        return engine.initial_state()
 
     def _set_damage_aside(self) -> None:
         for step in self._damage:

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from jaxllama.common.errors import require
 from jaxllama.config.schema import Config
 from jaxllama.data import datasets
-from jaxllama.data.catalog import Catalog
+from jaxllama.data.catalog import Catalog, encoder_for
 from jaxllama.data.datasets import Datasets
-from jaxllama.data.encoding import Encoder
 from jaxllama.data.listing import list_sources
 from jaxllama.data.tokenizers import loading, training
 from jaxllama.parallel import processes
@@ -38,7 +37,7 @@ def open_catalog(config: Config, history: History, directory: RunDirectory, flag
             loading.save(own, directory.tokenizer)
 
     processes.on_leader(settle_tokenizer)
-    return Catalog(listings, Encoder.create(config.data, loading.restore(directory.tokenizer)), config.data.cache_dir)
+    return Catalog(listings, encoder_for(config.data, loading.restore(directory.tokenizer)), config.data.cache_dir)
 
 
 def open_datasets(config: Config, catalog: Catalog, flags: Sequence[str]) -> Datasets:

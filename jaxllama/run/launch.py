@@ -18,7 +18,7 @@ from jaxllama.run import assembly, compatibility, inputs
 from jaxllama.run.directory import RunDirectory
 from jaxllama.run.history import History
 from jaxllama.run.training_run import TrainingRun
-from jaxllama.training import memory
+from jaxllama.training import memory, wandb_writer
 from jaxllama.training.schedule import Position
 from jaxllama.training.stopping import kill_switch_is_set
 
@@ -44,6 +44,7 @@ def train(
     """
     started = started or time.monotonic()
     compatibility.schedule_of(config, Position())  # refuses a run without a budget
+    wandb_writer.check_installed(config.log.wandb_project)
     with _failing_together(), (signals or Signals()).catching() as signals:
         config = assembly.start_runtime(config)
         directory = RunDirectory(config.run_dir)
@@ -91,8 +92,11 @@ def _set_up(
     end = schedule.position(schedule.last_step)
     summary.describe(dataclasses.replace(data, train=course.mixture), catalog.listings, end.row)
     log.info(f"budget: {end.steps:,} steps, {end.tokens:,} tokens")
-    if config.optimizer.warmup >= schedule.decay_end:
+    if schedule.warmup_end >= schedule.decay_end:
         log.warning(f"the run ends within optimizer.warmup={config.optimizer.warmup}, before the learning rate peaks")
+    for skip in config.train.skips:
+        if skip.start > history.step:
+            log.info(f"before step {skip.start}, {len(skip)} batch(es) of data will be skipped (train.skip_steps)")
     return TrainingRun(config, directory, history, engine, encoder, data, course)
 
 

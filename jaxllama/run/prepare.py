@@ -10,8 +10,7 @@ from jaxllama.common.errors import UserError
 from jaxllama.config.folders import with_folders
 from jaxllama.config.schema import Config
 from jaxllama.data import datasets
-from jaxllama.data.catalog import Catalog
-from jaxllama.data.encoding import Encoder
+from jaxllama.data.catalog import Catalog, encoder_for
 from jaxllama.data.listing import Listing, list_sources
 from jaxllama.data.tokenizers import loading, training
 from jaxllama.data.tokenizers.base import Tokenizer
@@ -33,7 +32,7 @@ def prepare(config: Config, workers: int = 0, share: tuple[int, int] | None = No
 def open_catalog(config: Config) -> Catalog:
     """With the tokenizer that `train` would use. The run directory is only read."""
     listings = list_sources(config.data)
-    return Catalog(listings, Encoder.create(config.data, _tokenizer(config, listings)), config.data.cache_dir)
+    return Catalog(listings, encoder_for(config.data, _tokenizer(config, listings)), config.data.cache_dir)
 
 
 def _tokenizer(config: Config, listings: dict[str, Listing]) -> Tokenizer:

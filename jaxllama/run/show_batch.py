@@ -31,17 +31,17 @@ def show_batch(config: Config, number: int, flags: Sequence[str] = ()) -> dict[s
     require(first <= number <= last, f"--step={number} is outside this run's steps, {first} to {last}{earlier}")
     step = course.schedule.step(number)
     rows = range(step.first_row, step.first_row + step.batch_size)
-    return {"rows": read_rows(lambda row: _describe(course.mixture, row, tokenizer), rows)}
+    return {"rows": read_rows(lambda row: _describe(course.mixture, row, step.seq_len, tokenizer), rows)}
 
 
-def _describe(mixture: Mixture, row: int, tokenizer: Tokenizer) -> dict[str, Any]:
+def _describe(mixture: Mixture, row: int, length: int, tokenizer: Tokenizer) -> dict[str, Any]:
     part, index = mixture.locate(row)
-    arrays, corpus = part.row(index), part.span.corpus
+    arrays, corpus = mixture.row(row), part.span.corpus
     return {
         "source": part.span.source.path,
         "document": bisect.bisect_right(range(corpus.documents), part.start(index), key=corpus.document_start) - 1,
-        **{name: array.tolist() for name, array in arrays._asdict().items() if array is not None},
-        "text": tokenizer.decode_with_marks(arrays.inputs.tolist()),
+        **{name: array[:length].tolist() for name, array in arrays._asdict().items() if array is not None},
+        "text": tokenizer.decode_with_marks(arrays.inputs[:length].tolist()),
     }
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from jaxllama.checkpoint.writer import Writer
 from jaxllama.common.signals import Signals
+from jaxllama.config import schema
 from jaxllama.config.schema import Config
 from jaxllama.data.datasets import Datasets
 from jaxllama.data.encoding import Encoder
@@ -19,12 +21,14 @@ from jaxllama.training.engine import Engine
 from jaxllama.training.evaluation import Evaluator
 from jaxllama.training.loop import Periodic, Task, run_steps
 from jaxllama.training.monitor import Monitor, Result, divergence_guard
+from jaxllama.training.profiling import Profiler
 from jaxllama.training.reporting import Console, LineWriter, Reporter
 from jaxllama.training.samples import Sampler
 from jaxllama.training.saving import Saver
 from jaxllama.training.schedule import Step
 from jaxllama.training.step import TrainState
 from jaxllama.training.stopping import Stopper
+from jaxllama.training.wandb_writer import WandB
 from jaxllama.training.watchdog import Watchdog
 
 
@@ -64,13 +68,13 @@ class TrainingRun:
             stopper = Stopper(config.stop, engine.layout, signals, started, self._saver.time_is_up)
             batches = stack.enter_context(contextlib.closing(self._batches()))
             every = config.eval.every_steps
+            profiler = stack.enter_context(contextlib.closing(Profiler(config.log.profiled, self.directory.path)))
+            evaluation = Periodic(range(every, self._last_step, every) if every else range(0), self._show)
             # Saving first lets the checkpoint be written while the evaluation runs.
-            tasks: list[Task] = [
-                self._saver,
-                Periodic(range(every, self._last_step, every) if every else range(0), self._show),
-            ]
+            tasks: list[Task] = [self._saver, evaluation, profiler]
             if every and self.history.step == 0:
                 self._evaluate(0, state, self.data.valid)
+            profiler.before(self.history.step + 1)
 
             state, reason = run_steps(engine, state, batches, monitor, tasks, stopper, self._watchdog)
 
@@ -85,19 +89,26 @@ class TrainingRun:
     def _open_writers(self, stack: contextlib.ExitStack) -> list[LineWriter]:
         if not processes.is_leader():
             return []
-        lines = stack.enter_context(contextlib.closing(metric_files.json_lines(self.directory.path)))
-        events = stack.enter_context(
-            contextlib.closing(metric_files.TensorBoard(self.directory.path, self.history.step))
-        )
-        return [Console(self._last_step), lines, events]
+        run_dir, settings = self.directory.path, schema.to_dict(self.config)
+        makers: list[Callable[[], Any]] = [
+            lambda: metric_files.json_lines(run_dir),
+            lambda: metric_files.TensorBoard(run_dir, settings),
+        ]
+        if project := self.config.log.wandb_project:
+            makers.append(lambda: WandB(project, run_dir, settings))
+        return [Console(self._last_step), *(stack.enter_context(contextlib.closing(make())) for make in makers)]
 
     def _batches(self) -> Any:
         loader = Loader(self.course.mixture.row, self.engine.layout.batch, self.engine.batch_shape)
         steps = self.course.schedule.steps_after(self.history.step)
-        return prefetch(lambda step: loader.batch(step.first_row, step.batch_size), steps)
+        return prefetch(
+            lambda step: loader.batch(step.first_row, step.batch_size, (step.seq_len, step.padded_len)), steps
+        )
 
     def _on_step(self, result: Result) -> None:
-        self._watchdog.progress()
+        # The host is a step ahead of its results.
+        programs = {self.engine.program(self.course.schedule.step(result.step.number + ahead)) for ahead in range(3)}
+        self._watchdog.progress(compiling_next=len(programs) > 1)
         self.directory.lease.check()
         self.directory.step = result.step.number
 

@@ -16,35 +16,50 @@ from jaxllama.model.blueprint import Blueprint
 from jaxllama.model.llama import Execution
 from jaxllama.model.settings import ModelSettings
 from jaxllama.optim import chain
+from jaxllama.optim.loss_scale import LossScaler, NoScaler, ScaleState
 from jaxllama.optim.settings import OptimizerSettings
 from jaxllama.parallel import chips
 from jaxllama.parallel.layout import Layout
 from jaxllama.parallel.settings import divisors
+from jaxllama.training.schedule import Step
 from jaxllama.training.settings import TrainSettings
-from jaxllama.training.step import Stats, TrainState, initial_state, train_step
+from jaxllama.training.step import Controls, Recipe, Stats, TrainState, initial_state, train_step
 
 
 class Engine:
     def __init__(
-        self, model: ModelSettings, optimizer: OptimizerSettings, train: TrainSettings, seq_len: int, layout: Layout
+        self,
+        model: ModelSettings,
+        optimizer: OptimizerSettings,
+        train: TrainSettings,
+        seq_len: int,
+        layout: Layout,
+        *,
+        seed: int = 0,
+        weight_stats: bool = False,
     ) -> None:
         _check_tensor_axis(model, layout.mesh.shape["tensor"])
         self.layout = layout
         self.seq_len = seq_len
         self.batch_shape = layout.batch_shape(train.batch_size, train.microbatch_size)
-        work = attention.Workload(layout.device, train.dtype, model.head_size, seq_len)
+        self._batch_size, self._seed = train.batch_size, np.uint32(seed)
+        features = {"alibi": model.position == "alibi", "dropout": model.attention_dropout > 0}
+        work = attention.Workload(layout.device, train.dtype, model.head_size, seq_len, **features)
         kernel, self.attention_note = attention.choose(model.attention, work)
         # On an H100 a rolled loop over the layers takes 22% longer. Elsewhere unrolling only slows compilation.
         self.blueprint = Blueprint(model, Execution(train.dtype, kernel, unroll=layout.device.platform == "gpu"))
-        transform = chain.create(optimizer, {name: spec.role for name, spec in self.blueprint.specs.items()})
+        scaler = LossScaler(*train.scaling) if train.dtype == "float16" else NoScaler()
+        self.recipe = Recipe(
+            self.blueprint, chain.create(optimizer, self.blueprint.specs), scaler, train.z_loss, weight_stats
+        )
 
-        initialize = functools.partial(initial_state, self.blueprint, transform)
-        self.abstract_state: TrainState = jax.tree.map_with_path(self._place, jax.eval_shape(initialize, np.uint32(0)))
+        initialize = functools.partial(initial_state, self.recipe)
+        self.abstract_state: TrainState = jax.tree.map_with_path(self._place, jax.eval_shape(initialize, self._seed))
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         # Without explicit output shardings, the moments would be created whole on every device.
         self._initialize = self.jit(initialize, out_shardings=shardings)
         self.jitted_step = self.jit(
-            functools.partial(train_step, self.blueprint, transform),
+            functools.partial(train_step, self.recipe),
             in_shardings=(shardings, layout.batch, layout.replicated),
             out_shardings=(shardings, layout.replicated),
             donate_argnums=0,
@@ -52,8 +67,10 @@ class Engine:
 
     def _place(self, path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         """A weight, and whatever the optimizer keeps under its name, follows its axes. The rest are counters."""
-        spec = self.blueprint.specs[path[-1].key] if leaf.shape else None
-        sharding = self.layout.storage(spec.axes, spec.shape) if spec else self.layout.replicated
+        specs = [self.blueprint.specs.get(getattr(entry, "key", "")) for entry in path]
+        spec = next(filter(None, specs), None)
+        assert spec or leaf.size <= 16, f"{jax.tree_util.keystr(path)} would be copied to every device"
+        sharding = self.layout.storage(spec.axes, leaf.shape) if spec else self.layout.replicated
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
@@ -66,18 +83,32 @@ class Engine:
         on_mesh.__name__ = getattr(function, "func", function).__name__
         return jax.jit(on_mesh, compiler_options=chips.compiler_options(self.layout.device.platform), **options)
 
-    def initial_state(self, seed: int) -> TrainState:
-        return self._initialize(np.uint32(seed))
+    def initial_state(self) -> TrainState:
+        return self._initialize(self._seed)
 
-    def step(self, state: TrainState, batch: Batch, learning_rate: float) -> tuple[TrainState, Stats]:
+    def initial_scale(self) -> ScaleState | None:
+        return self.jit(self.recipe.scaler.init, out_shardings=self.layout.replicated)()
+
+    def _passes(self, step: Step) -> np.int32 | None:
+        """During a ramp the batch keeps its final shape, and the step is told how much of it to go through."""
+        passes, rows = self.batch_shape
+        return (
+            np.int32(math.ceil(step.batch_size / rows)) if step.batch_size < self._batch_size and passes > 1 else None
+        )
+
+    def program(self, step: Step) -> tuple[int, bool]:
+        """Steps for which this differs are compiled apart."""
+        return step.padded_len, self._passes(step) is None
+
+    def step(self, state: TrainState, batch: Batch, step: Step) -> tuple[TrainState, Stats]:
         """Returns before the device has finished. `state` is given up, to make room for the new one."""
-        return self.jitted_step(state, batch, np.float32(learning_rate))
+        controls = Controls(np.float32(step.learning_rate), self._seed, np.uint32(step.number), self._passes(step))
+        return self.jitted_step(state, batch, controls)
 
-    def mfu(self, tokens_per_second: float) -> float | None:
+    def mfu(self, flops_per_second: float) -> float | None:
         """The share of the devices' peak that is useful work; None for a chip whose peak we do not know."""
         peak = chips.peak_flops(self.layout.device.device_kind)
-        flops = self.blueprint.flops_per_token(self.seq_len) * tokens_per_second
-        return flops / (peak * self.layout.mesh.size) if peak else None
+        return flops_per_second / (peak * self.layout.mesh.size) if peak else None
 
     @property
     def memory_limit(self) -> int:

@@ -15,14 +15,17 @@ from jaxllama.data.mixture import Mixture
 from jaxllama.model.blueprint import Blueprint, Weights
 from jaxllama.training.engine import Engine
 from jaxllama.training.reporting import Line
-from jaxllama.training.step import sum_over_passes, weighted_loss
+from jaxllama.training.step import sum_over_passes, token_losses
 
 
 def _score(blueprint: Blueprint, weights: Weights, batch: Batch, token_bytes: jax.Array) -> jax.Array:
-    """The summed loss, and the tokens and bytes that it is for."""
+    """The weighted sums of the loss, of 1 and of the targets' bytes, and the number of targets."""
     compute_weights = blueprint.compute_copy(weights)
-    loss = sum_over_passes(functools.partial(weighted_loss, blueprint, compute_weights), batch)
-    return jnp.stack([loss, batch.weights.sum(), jnp.sum(batch.weights * token_bytes[batch.targets])])
+    loss = sum_over_passes(
+        lambda rows: jnp.sum(rows.weights * token_losses(blueprint, compute_weights, rows)[0]), batch
+    )
+    size = jnp.sum(batch.weights * token_bytes[batch.targets])
+    return jnp.stack([loss, batch.weights.sum(), size, jnp.count_nonzero(batch.weights)])
 
 
 class Evaluator:
@@ -44,12 +47,12 @@ class Evaluator:
         batches = prefetch(
             lambda first: loader.batch(first, min(self._batch_size, rows - first)), range(0, rows, self._batch_size)
         )
-        totals = np.zeros(3)
+        totals = np.zeros(4)
         with contextlib.closing(batches):
             for _, batch in batches:
                 totals += np.asarray(self._score(weights, batch, self._token_bytes))
-        total_loss, tokens, size = totals.tolist()
-        loss = total_loss / tokens
+        total_loss, weight, size, tokens = totals.tolist()
+        loss = total_loss / weight if weight else math.nan
         return {
             "loss": loss,
             "perplexity": math.inf if loss > 700 else math.exp(loss),

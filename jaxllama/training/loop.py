@@ -41,9 +41,9 @@ def run_steps(
     watchdog: Watchdog,
 ) -> tuple[TrainState, str]:
     """Returns the last state, and why the run was asked to stop, if it was."""
-    for step, batch in batches:
+    for step, batch in monitor.timed(batches):
         ballot = stopper.cast()
-        state, stats = engine.step(state, batch, step.learning_rate)
+        state, stats = engine.step(state, batch, step)
         monitor.record(step, stats)
         verdict = stopper.count(ballot, step.number)
         for task in tasks:

@@ -10,12 +10,14 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from typing import Any
 
 from jaxllama.common import paths
 from jaxllama.common.console import log
-from jaxllama.training.reporting import Line
+from jaxllama.training.reporting import Line, tagged_numbers
 
 UPLOAD_SECONDS = 30.0
+_ON_OTHER_AXES = ("train/loss", "train/learning_rate", "train/grad_norm", "train/batch_size")
 
 
 class _Uploader:
@@ -107,10 +109,15 @@ def json_lines(run_dir: str) -> AppendedLines | SegmentedLines:
     return SegmentedLines(run_dir) if paths.is_remote(run_dir) else AppendedLines(run_dir)
 
 
+def _verbatim(text: str) -> str:
+    """Indented, or TensorBoard would take it as Markdown."""
+    return "".join(f"    {row}\n" for row in text.split("\n"))
+
+
 class TensorBoard:
-    def __init__(self, run_dir: str, restored_step: int) -> None:
+    def __init__(self, run_dir: str, config: dict[str, Any]) -> None:
+        from tensorboardX import summary
         from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto.event_pb2 import SessionLog
 
         self._folder = f"{run_dir}/tensorboard"
         remote = paths.is_remote(run_dir)
@@ -118,8 +125,7 @@ class TensorBoard:
         os.makedirs(self._local, exist_ok=True)
         # SummaryWriter's thread dies on a full disk, and training would then block on its queue for ever.
         self._events = EventsWriter(f"{self._local}/events", f".{uuid.uuid4().hex[:8]}")
-        # Tells TensorBoard to forget the steps that an earlier launch ran beyond its last checkpoint.
-        self._add(restored_step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._add(0, summary=summary.text("config", _verbatim(json.dumps(config, indent=2))))
         self._uploader = _Uploader(self._upload) if remote else None
 
     def _add(self, step: int, **content: object) -> None:
@@ -133,13 +139,17 @@ class TensorBoard:
         from tensorboardX.proto.summary_pb2 import Summary
 
         if line["kind"] == "sample":
-            shown = "".join(f"    {row}\n" for row in (line["prompt"] + line["text"]).split("\n"))  # not as Markdown
+            shown = _verbatim(line["prompt"] + line["text"])
             self._add(line["step"], summary=summary.text(f"sample/{line['name']}", shown))
             return
-        prefix = "train" if line["kind"] == "train" else f"eval/{line['name']}"
-        numbers = {key: x for key, x in line.items() if key != "step" and not isinstance(x, str)}
-        values = [Summary.Value(tag=f"{prefix}/{key}", simple_value=x) for key, x in numbers.items()]
-        self._add(line["step"], summary=Summary(value=values))
+        numbers = tagged_numbers(line)
+        axes = {"": line["step"]} | {
+            f"_vs_{unit}": line[unit] for unit in ("samples", "tokens") if line["kind"] == "train"
+        }
+        for suffix, place in axes.items():
+            tags = [tag for tag in numbers if not suffix or tag in _ON_OTHER_AXES]
+            values = [Summary.Value(tag=tag + suffix, simple_value=numbers[tag]) for tag in tags]
+            self._add(place, summary=Summary(value=values))
 
     def _upload(self) -> None:
         for path in glob.glob(f"{self._local}/events.*"):

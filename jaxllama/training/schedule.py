@@ -1,8 +1,12 @@
 """Everything that follows from the step number. It is host arithmetic, so token counts cannot overflow."""
 
+import bisect
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jaxllama.common.errors import require
 from jaxllama.optim.settings import OptimizerSettings
@@ -15,6 +19,9 @@ _DECAYS: dict[str, Callable[[float], float]] = {
     "linear": lambda passed: 1 - passed,
     "wsd": lambda passed: 1 - passed,
 }
+_NEVER = 2**62
+# With the one program that a batch-size ramp adds, a run compiles at most 8.
+_PADDED_LENGTHS = 7
 
 
 @dataclass(frozen=True)
@@ -24,17 +31,42 @@ class Position:
     steps: int = 0
     samples: int = 0
     tokens: int = 0
-    row: int = 0  # the next row of the data
+    row: int = 0  # the next row of the data; skips put it ahead of `samples`
 
 
 @dataclass(frozen=True)
 class Step:
-    number: int
-    first_row: int
     batch_size: int
     seq_len: int
+    padded_len: int  # the length of the arrays, since each length is a compilation
     learning_rate: float
     after: Position
+
+    @property
+    def number(self) -> int:
+        return self.after.steps
+
+    @property
+    def first_row(self) -> int:
+        return self.after.row - self.batch_size
+
+
+class _Stretch(NamedTuple):
+    """Consecutive steps of one shape, with no skip between them."""
+
+    start: Position
+    batch_size: int
+    seq_len: int
+
+    def position(self, steps: int) -> Position:
+        start = self.start
+        rows = (steps - start.steps) * self.batch_size
+        return Position(steps, start.samples + rows, start.tokens + rows * self.seq_len, start.row + rows)
+
+
+def _first(condition: Callable[[int], bool], start: int) -> int:
+    """The first number from `start` on that meets a condition which then stays met."""
+    return start + bisect.bisect_left(range(start, _NEVER), True, key=condition)
 
 
 @dataclass(frozen=True)
@@ -50,41 +82,98 @@ class Schedule:
             "the run has no budget; set train.steps, train.samples or train.tokens",
         )
 
-    @property
+    def _batch_size(self, samples: int) -> tuple[int, int]:
+        """The size after so many samples, and the count at which it next changes."""
+        final = self.train.batch_size
+        start, increment, ramp_samples = self.train.ramp or (final, 1, 0)
+        if samples >= ramp_samples or start == final:
+            return final, _NEVER
+        levels = (final - start) // increment
+        level = samples * levels // ramp_samples
+        return start + increment * level, -(-(level + 1) * ramp_samples // levels)
+
+    def _length(self, number: int) -> tuple[int, int]:
+        """The length of a step, and the step at which it next changes."""
+        first, last, steps, multiple = self.train.lengths or (self.seq_len, self.seq_len, 1, 1)
+        length = (first + (last - first) * number // steps) // multiple * multiple
+        if length >= last or first == last:
+            return last, _NEVER
+        return length, -(-(length + multiple - first) * steps // (last - first))
+
+    @functools.cached_property
+    def _stretches(self) -> list[_Stretch]:
+        skips = {skip.start: len(skip) for skip in self.train.skips}
+        stretches, position = [], self.origin
+        while True:
+            number = position.steps + 1
+            (batch_size, until_samples), (length, until_step) = self._batch_size(position.samples), self._length(number)
+            skipped = dataclasses.replace(position, row=position.row + skips.get(number, 0) * batch_size)
+            stretches.append(_Stretch(skipped, batch_size, length))
+            changes = [step for step in (*skips, until_step) if number < step < _NEVER]
+            changes += [number - (position.samples - until_samples) // batch_size] * (until_samples < _NEVER)
+            if not changes:
+                return stretches
+            position = stretches[-1].position(min(changes) - 1)
+
+    def _stretch_of(self, number: int) -> _Stretch:
+        return self._stretches[bisect.bisect_left(self._stretches, number, key=lambda s: s.start.steps) - 1]
+
+    def position(self, steps: int) -> Position:
+        return self._stretch_of(steps).position(steps) if steps > self.origin.steps else self.origin
+
+    @functools.cached_property
     def last_step(self) -> int:
         """A sample budget is never exceeded; a token budget ends with the step that reaches it."""
-        train, origin = self.train, self.origin
-        steps_left = [
-            (train.steps, train.steps - origin.steps),
-            (train.samples, (train.samples - origin.samples) // train.batch_size),
-            (train.tokens, -((origin.tokens - train.tokens) // (train.batch_size * self.seq_len))),
-        ]
-        return origin.steps + max(0, min(left for budget, left in steps_left if budget))
+        train = self.train
+
+        def is_spent(steps: int) -> bool:
+            return (
+                0 < train.steps <= steps
+                or 0 < train.samples < self.position(steps + 1).samples
+                or 0 < train.tokens <= self.position(steps).tokens
+            )
+
+        return _first(is_spent, self.origin.steps)
 
     @property
     def decay_end(self) -> int:
         return self.optimizer.decay_end or getattr(self.position(self.last_step), self.optimizer.schedule_unit)
 
-    def position(self, steps: int) -> Position:
-        origin = self.origin
-        rows = (steps - origin.steps) * self.train.batch_size
-        return Position(steps, origin.samples + rows, origin.tokens + rows * self.seq_len, origin.row + rows)
+    @functools.cached_property
+    def warmup_end(self) -> int:
+        """In the decay's unit."""
+        optimizer = self.optimizer
+        if optimizer.warmup_unit in ("", optimizer.schedule_unit):
+            return optimizer.warmup
+        if getattr(self.origin, optimizer.warmup_unit) > optimizer.warmup:
+            return dataclasses.replace(self, origin=Position()).warmup_end
+        steps = _first(
+            lambda n: getattr(self.position(n), optimizer.warmup_unit) >= optimizer.warmup, self.origin.steps
+        )
+        return getattr(self.position(steps), optimizer.schedule_unit)
 
     def learning_rate(self, number: int) -> float:
         """Follows what earlier steps consumed, so with a warm-up the first step's rate is 0."""
-        optimizer = self.optimizer
-        done = getattr(self.position(number - 1), optimizer.schedule_unit)
-        if done < optimizer.warmup:
-            return optimizer.learning_rate * done / optimizer.warmup
+        optimizer, before = self.optimizer, self.position(number - 1)
+        warmed = getattr(before, optimizer.warmup_unit or optimizer.schedule_unit)
+        if warmed < optimizer.warmup:
+            return optimizer.learning_rate * warmed / optimizer.warmup
         end = self.decay_end
-        start = max(optimizer.warmup, end - optimizer.cooldown if optimizer.cooldown else 0)
-        passed = min(1, max(0, done - start) / max(1, end - start))
+        start = max(self.warmup_end, end - optimizer.cooldown if optimizer.cooldown else 0)
+        passed = min(1, max(0, getattr(before, optimizer.schedule_unit) - start) / max(1, end - start))
         span = optimizer.learning_rate - optimizer.min_learning_rate
         return optimizer.min_learning_rate + span * _DECAYS[optimizer.schedule](passed)
 
+    def _padded(self, length: int) -> int:
+        longest = self.train.lengths[1] if self.train.lengths else self.seq_len
+        tile = 128 if longest >= 1024 else 8  # attention kernels work in tiles
+        width = tile * math.ceil(longest / _PADDED_LENGTHS / tile)
+        return min(width * math.ceil(length / width), longest + longest % 2, self.seq_len)
+
     def step(self, number: int) -> Step:
-        before, after = self.position(number - 1), self.position(number)
-        return Step(number, before.row, self.train.batch_size, self.seq_len, self.learning_rate(number), after)
+        stretch = self._stretch_of(number)
+        padded = self._padded(stretch.seq_len)
+        return Step(stretch.batch_size, stretch.seq_len, padded, self.learning_rate(number), stretch.position(number))
 
     def steps_after(self, number: int) -> Iterator[Step]:
         return map(self.step, range(number + 1, self.last_step + 1))

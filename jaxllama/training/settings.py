@@ -1,8 +1,35 @@
 """The `train`, `eval`, `stop` and `log` sections of the config."""
 
+import re
 from dataclasses import dataclass
 
-from jaxllama.common.errors import require, require_at_least, require_choice
+from jaxllama.common.errors import UserError, require, require_at_least, require_choice
+
+_LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+
+
+def _counts(key: str, text: str, names: str) -> tuple[int, ...]:
+    """As many whole numbers as `names` has words, or none for an empty text."""
+    try:
+        numbers = [float(word) for word in text.split()]
+    except ValueError:
+        numbers = [-1]
+    valid = len(numbers) in (0, len(names.split())) and all(number >= 0 and number.is_integer() for number in numbers)
+    require(valid, f"{key}={text!r} is not understood; it must be the whole numbers '{names}'")
+    return tuple(map(int, numbers))
+
+
+def _ranges(key: str, text: str) -> list[range]:
+    """Inclusive ranges of steps, sorted. Those that overlap are merged, and those that only touch are not."""
+    matches = [re.fullmatch(r"(\d+)-(\d+)", word) for word in text.replace(",", " ").split()]
+    bounds = [(int(match[1]), int(match[2])) for match in matches if match]
+    if len(bounds) < len(matches) or not all(1 <= first <= last for first, last in bounds):
+        raise UserError(f"{key}={text!r} is not understood; write ranges of steps from 1, such as '2-2 4-7'")
+    merged: list[range] = []
+    for first, last in sorted(bounds):
+        earlier = merged.pop() if merged and first in merged[-1] else range(first, first)
+        merged.append(range(earlier.start, max(earlier.stop, last + 1)))
+    return merged
 
 
 @dataclass(frozen=True)
@@ -12,17 +39,56 @@ class TrainSettings:
     tokens: int = 0
     batch_size: int = 8
     microbatch_size: int = 0
+    rampup: str = ""
+    curriculum: str = ""
+    skip_steps: str = ""
     dtype: str = "bfloat16"
+    loss_scale: str = "65536 1000 2"
+    z_loss: float = 0.0
     max_nonfinite_steps: int = 10
 
     def __post_init__(self) -> None:
-        require_at_least(0, "train", self, "steps", "samples", "tokens", "microbatch_size")
+        require_at_least(0, "train", self, "steps", "samples", "tokens", "microbatch_size", "z_loss")
         require_at_least(1, "train", self, "batch_size", "max_nonfinite_steps")
-        require_choice("train.dtype", self.dtype, ("bfloat16", "float32"))
+        require_choice("train.dtype", self.dtype, ("bfloat16", "float16", "float32"))
+        start, increment, _ = self.ramp or (self.batch_size, 1, 0)
         require(
-            not 0 < self.samples < self.batch_size,
-            f"train.samples={self.samples} is less than one batch of train.batch_size={self.batch_size}; raise it",
+            0 < start <= self.batch_size and increment and (self.batch_size - start) % increment == 0,
+            f"train.rampup={self.rampup!r} must go from a START above 0 to train.batch_size={self.batch_size} "
+            "in whole INCREMENTs",
         )
+        require(
+            not 0 < self.samples < start,
+            f"train.samples={self.samples} is less than the first batch of {start} rows; raise it",
+        )
+        first, last, steps, multiple = self.lengths or (1, 1, 1, 1)
+        require(
+            0 < first <= last and steps and multiple and first % multiple == 0,
+            f"train.curriculum={self.curriculum!r} must have 0 < FIRST <= LAST, STEPS above 0, "
+            "and FIRST a multiple of MULTIPLE",
+        )
+        initial, _, hysteresis = self.scaling or (0, 0, 0)
+        require(
+            1 <= initial < 2**127 and hysteresis,
+            f"train.loss_scale={self.loss_scale!r} must be 'INITIAL WINDOW HYSTERESIS', the first and last above 0",
+        )
+        _ = self.skips
+
+    @property
+    def ramp(self) -> tuple[int, ...]:
+        return _counts("train.rampup", self.rampup, "START INCREMENT SAMPLES")
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return _counts("train.curriculum", self.curriculum, "FIRST LAST STEPS MULTIPLE")
+
+    @property
+    def scaling(self) -> tuple[int, ...]:
+        return _counts("train.loss_scale", self.loss_scale, "INITIAL WINDOW HYSTERESIS")
+
+    @property
+    def skips(self) -> list[range]:
+        return _ranges("train.skip_steps", self.skip_steps)
 
 
 @dataclass(frozen=True)
@@ -36,14 +102,6 @@ class EvalSettings:
 
 
 @dataclass(frozen=True)
-class LogSettings:
-    every_steps: int = 10
-
-    def __post_init__(self) -> None:
-        require_at_least(0, "log", self, "every_steps")
-
-
-@dataclass(frozen=True)
 class StopSettings:
     kill_switch: str = ""
     every_steps: int = 0
@@ -52,3 +110,23 @@ class StopSettings:
 
     def __post_init__(self) -> None:
         require_at_least(0, "stop", self, "every_steps", "after_minutes", "hang_minutes")
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    every_steps: int = 10
+    level: str = "info"
+    replica_level: str = "error"
+    weight_stats: bool = False
+    wandb_project: str = ""
+    profile_steps: str = ""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "log", self, "every_steps")
+        require_choice("log.level", self.level.lower(), _LOG_LEVELS)
+        require_choice("log.replica_level", self.replica_level.lower(), _LOG_LEVELS)
+        _ = self.profiled
+
+    @property
+    def profiled(self) -> list[range]:
+        return _ranges("log.profile_steps", self.profile_steps)

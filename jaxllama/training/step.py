@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -11,69 +12,119 @@ import optax
 from jaxllama.common.batch import Batch
 from jaxllama.kernels.cross_entropy import cross_entropy
 from jaxllama.model.blueprint import Blueprint, Weights
+from jaxllama.optim.loss_scale import LossScaler, ScaleState
 
 
 class TrainState(NamedTuple):
     weights: Weights  # the float32 master copy
     optimizer: Any
+    loss_scale: ScaleState | None
     skipped: jax.Array  # updates left out because they were not finite
-    skipped_in_a_row: jax.Array
+    nan_losses: jax.Array  # those of them whose loss was not finite either
+    skipped_in_a_row: jax.Array  # not counting the overflows that lower a loss scale
+
+
+class Controls(NamedTuple):
+    """What the host decides about a step. As arrays, so that a change compiles nothing."""
+
+    learning_rate: Any
+    seed: Any
+    number: Any
+    passes: Any = None  # how many microbatches hold rows; None for all, which is 1.5% faster
 
 
 class Stats(NamedTuple):
     loss: Any
     grad_norm: Any
     skipped: Any
+    nan_losses: Any
     skipped_in_a_row: Any
+    extras: dict[str, Any]  # logged under their own names
 
 
-def initial_state(blueprint: Blueprint, optimizer: optax.GradientTransformation, seed: jax.Array) -> TrainState:
-    weights = blueprint.initialize(seed)
-    return TrainState(weights, optimizer.init(weights), jnp.int32(0), jnp.int32(0))
+@dataclass(frozen=True)
+class Recipe:
+    """All that is settled before the step is compiled."""
+
+    blueprint: Blueprint
+    optimizer: optax.GradientTransformation
+    scaler: LossScaler
+    z_loss: float
+    weight_stats: bool
 
 
-def weighted_loss(blueprint: Blueprint, weights: Weights, rows: Batch) -> jax.Array:
+def initial_state(recipe: Recipe, seed: jax.Array) -> TrainState:
+    weights = recipe.blueprint.initialize(seed)
+    return TrainState(weights, recipe.optimizer.init(weights), recipe.scaler.init(), *jnp.zeros(3, jnp.int32))
+
+
+def token_losses(blueprint: Blueprint, weights: Weights, rows: Batch) -> tuple[jax.Array, jax.Array]:
+    """Each token's cross-entropy, and the logarithm of its softmax's denominator."""
     model = blueprint.assemble(weights)
-    hidden = model(rows.inputs, rows.positions, rows.segments)
-    return jnp.sum(rows.weights * cross_entropy(hidden, model.head_VD, rows.targets))
+    hidden = model(rows.inputs, rows.positions, rows.segments, rows.in_prefix, rows.dropout_keys)
+    return cross_entropy(hidden, model.head_VD, rows.targets)
 
 
-def sum_over_passes(function: Callable[[Batch], Any], batch: Batch) -> Any:
+def sum_over_passes(function: Callable[[Batch], Any], batch: Batch, passes: jax.Array | None = None) -> Any:
     """Sums a function of one microbatch over the batch's leading axis, in float32."""
 
-    def widened(rows: Batch) -> Any:
-        return optax.tree.cast(function(rows), jnp.float32)
+    def of_pass(index: Any) -> Any:
+        return optax.tree.cast(function(jax.tree.map(lambda array: array[index], batch)), jnp.float32)
 
-    first = jax.tree.map(lambda array: array[0], batch)
     if len(batch.inputs) == 1:  # no accumulator, which is a copy of the model in size
-        return widened(first)
-    zeros = optax.tree.zeros_like(jax.eval_shape(widened, first))
-    return jax.lax.scan(lambda total, rows: (optax.tree.add(total, widened(rows)), None), zeros, batch)[0]
+        return of_pass(0)
+    zeros = optax.tree.zeros_like(jax.eval_shape(of_pass, 0))
+    count = len(batch.inputs) if passes is None else passes
+    return jax.lax.fori_loop(0, count, lambda index, total: optax.tree.add(total, of_pass(index)), zeros)
 
 
-def loss_and_gradients(blueprint: Blueprint, weights: Weights, batch: Batch) -> tuple[jax.Array, Weights]:
+def _with_dropout_keys(batch: Batch, controls: Controls) -> Batch:
+    """One for each row, by its place in the batch, so that the masks are the same on any mesh."""
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(controls.seed), 2**31), controls.number)
+    places = jnp.arange(batch.inputs[..., 0].size).reshape(batch.inputs.shape[:2])
+    return batch._replace(dropout_keys=jax.vmap(jax.vmap(functools.partial(jax.random.fold_in, key)))(places))
+
+
+def loss_and_gradients(
+    recipe: Recipe, weights: Weights, batch: Batch, scale: Any = 1.0, passes: jax.Array | None = None
+) -> tuple[jax.Array, Weights]:
     # One division by the whole batch's weight: a mean of microbatch means is wrong once their weights differ.
     total = batch.weights.sum()
     batch = batch._replace(weights=batch.weights / jnp.where(total > 0, total, 1))
+
+    def objective(compute_weights: Weights, rows: Batch) -> tuple[jax.Array, jax.Array]:
+        losses, log_normalizers = token_losses(recipe.blueprint, compute_weights, rows)
+        penalized = losses + recipe.z_loss * log_normalizers**2 if recipe.z_loss else losses
+        return scale * jnp.sum(rows.weights * penalized), jnp.sum(rows.weights * losses)
+
     # Cast outside `grad`, so that it happens once per step and each pass's gradients stay half the size.
-    compute_weights = blueprint.compute_copy(weights)
-    gradient = jax.value_and_grad(functools.partial(weighted_loss, blueprint))
-    return sum_over_passes(functools.partial(gradient, compute_weights), batch)
+    gradient = functools.partial(jax.grad(objective, has_aux=True), recipe.blueprint.compute_copy(weights))
+    gradients, loss = sum_over_passes(gradient, batch, passes)
+    return loss, optax.tree.scale(1 / scale, gradients)
 
 
-def train_step(
-    blueprint: Blueprint,
-    optimizer: optax.GradientTransformation,
-    state: TrainState,
-    batch: Batch,
-    learning_rate: jax.Array,
-) -> tuple[TrainState, Stats]:
-    loss, gradients = loss_and_gradients(blueprint, state.weights, batch)
+def train_step(recipe: Recipe, state: TrainState, batch: Batch, controls: Controls) -> tuple[TrainState, Stats]:
+    scale, batch = recipe.scaler.scale(state.loss_scale), _with_dropout_keys(batch, controls)
+    loss, gradients = loss_and_gradients(recipe, state.weights, batch, scale, controls.passes)
     with jax.named_scope("optimizer"):
         grad_norm = optax.tree.norm(gradients)
-        direction, moments = optimizer.update(gradients, state.optimizer, state.weights)
-        weights = optax.tree.add_scale(state.weights, -learning_rate, direction)
+        direction, moments = recipe.optimizer.update(gradients, state.optimizer, state.weights)
+        weights = optax.tree.add_scale(state.weights, -controls.learning_rate, direction)
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
         weights, moments = optax.tree.where(finite, (weights, moments), (state.weights, state.optimizer))
-    skipped, in_a_row = state.skipped + ~finite, jnp.where(finite, 0, state.skipped_in_a_row + 1)
-    return TrainState(weights, moments, skipped, in_a_row), Stats(loss, grad_norm, skipped, in_a_row)
+    routine = jnp.isfinite(loss) & recipe.scaler.can_lower(state.loss_scale)
+    counters = (
+        state.skipped + ~finite,
+        state.nan_losses + ~jnp.isfinite(loss),
+        jnp.where(finite, 0, state.skipped_in_a_row + ~routine),
+    )
+    stats = Stats(loss, grad_norm, *counters, _extras(recipe, state, gradients))
+    return TrainState(weights, moments, recipe.scaler.update(state.loss_scale, finite), *counters), stats
+
+
+def _extras(recipe: Recipe, state: TrainState, gradients: Weights) -> dict[str, jax.Array]:
+    extras = {"loss_scale": state.loss_scale.scale} if state.loss_scale else {}
+    if recipe.weight_stats:
+        extras["weight_norm"] = optax.tree.norm(state.weights)
+        extras["zero_gradients"] = jnp.stack([jnp.sum(g == 0, dtype=jnp.float32) for g in gradients.values()]).sum()
+    return extras

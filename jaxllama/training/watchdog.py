@@ -24,14 +24,15 @@ class Watchdog:
     def _allow(self, minutes: float) -> None:
         self._allowed, self._deadline = minutes, time.monotonic() + 60 * minutes
 
-    def progress(self) -> None:
-        self._allow(self._minutes)
+    def progress(self, *, compiling_next: bool = False) -> None:
+        self._allow(max(self._minutes, _PATIENT_MINUTES * compiling_next))
 
     @contextmanager
     def patient(self) -> Iterator[None]:
-        self._allow(max(self._minutes, _PATIENT_MINUTES))
+        before = self._allowed
+        self.progress(compiling_next=True)
         yield
-        self.progress()
+        self._allow(before)
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -50,6 +50,13 @@ def test_presets_load_by_name_and_by_path_and_survive_storage(preset):
         ("--config.mesh.data=-1", "mesh.data and mesh.fsdp are all -1"),
         ("--config.optimizer.decay_end=5", "must be above optimizer.warmup=40"),
         ("--config.data.split=a,b", "data.split='a,b' is not understood"),
+        (
+            "--config.data.reweight_by_position",
+            "data.reweight_by_position cannot be combined with data.objective=causal",
+        ),
+        ("--config.train.skip_steps=3", "write ranges of steps"),
+        ("--config.train.skip_steps=7-4", "write ranges of steps"),
+        ("--config.log.level=loud", "log.level='loud' is not known"),
         ("--config.fork_from=runs/a", "write RUN_DIR@STEP"),
         ("--config.distributed.num_processes=2", "do not go together"),
     ],
@@ -76,3 +83,30 @@ def test_a_wrong_config_file_is_explained(tmp_path, body, message):
     path.write_text(f"from jaxllama.config import defaults\ndef get_config():\n    c = defaults()\n    {body}\n")
     with pytest.raises(UserError, match=message):
         loading.load(str(path))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"train.rampup": "3 2 100"}, "in whole INCREMENTs"),
+        ({"train.rampup": "16 2 100"}, "in whole INCREMENTs"),
+        ({"train.rampup": "2 2"}, "START INCREMENT SAMPLES"),
+        ({"train.curriculum": "6 64 10 4"}, "FIRST a multiple of MULTIPLE"),
+        ({"train.curriculum": "8 4096 10 4"}, "ends above data.seq_len=2048"),
+        (
+            {"train.curriculum": "8 64 10 4", "data.objective": "pairs"},
+            "train.curriculum cannot be combined with data.objective",
+        ),
+        (
+            {"model.position": "alibi", "model.rope_scaling": "linear 2"},
+            "rope_scaling cannot be combined with model.position",
+        ),
+        (
+            {"data.objective": "pairs", "data.loss_on_targets_only": False},
+            "cannot be combined with data.objective=pairs",
+        ),
+    ],
+)
+def test_options_that_do_not_go_together_are_refused_by_name(settings, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        schema.from_flat(settings)

@@ -3,8 +3,7 @@
 import itertools
 
 from jaxllama.data import datasets
-from jaxllama.data.catalog import Catalog
-from jaxllama.data.encoding import Encoder
+from jaxllama.data.catalog import Catalog, encoder_for
 from jaxllama.data.listing import list_sources
 from jaxllama.data.settings import DataSettings
 from jaxllama.data.tokenizers import training
@@ -18,7 +17,7 @@ def settings_for(cache, train, **changes):
 
 def catalog_of(settings):
     listings = list_sources(settings)
-    return Catalog(listings, Encoder.create(settings, training.obtain(settings, listings)), settings.cache_dir)
+    return Catalog(listings, encoder_for(settings, training.obtain(settings, listings)), settings.cache_dir)
 
 
 def prepared(settings, **options):

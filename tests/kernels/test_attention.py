@@ -1,3 +1,5 @@
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,12 +9,15 @@ from jaxllama.common.errors import UserError
 from jaxllama.kernels import attention
 
 
-def plain_attention(q, k, v, segments):
+def plain_attention(q, k, v, pattern):
     """Written out from the definition, in float32."""
     q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = jnp.einsum("bthe,bshe->bhts", q, k, precision="highest") / np.sqrt(q.shape[-1])
     visible = jnp.tri(q.shape[1], dtype=bool)[None]
+    segments, in_prefix = pattern[:2]
+    if in_prefix is not None:
+        visible = visible | in_prefix[:, None, :]
     if segments is not None:
         visible = visible & (segments[:, :, None] == segments[:, None, :])
     return jnp.einsum(
@@ -20,13 +25,16 @@ def plain_attention(q, k, v, segments):
     )
 
 
-def relative_errors(kernel, dtype, length, documents):
+def relative_errors(kernel, dtype, length, masks):
     rng = np.random.default_rng(length)
     q, k, v, weight = (jnp.asarray(rng.normal(size=(2, length, heads, 64)), dtype) for heads in (6, 2, 2, 6))
-    segments = jnp.asarray(np.cumsum(rng.random((2, length)) < 0.1, axis=1), jnp.int32) if documents else None
+    segments = (
+        jnp.asarray(np.cumsum(rng.random((2, length)) < 0.1, axis=1), jnp.int32) if "documents" in masks else None
+    )
+    pattern = attention.Pattern(segments, np.arange(length) < np.array([[3], [20]]) if "prefix" in masks else None)
 
     def outputs(function):
-        value, backward = jax.vjp(lambda *qkv: function(*qkv, segments).astype(jnp.float32), q, k, v)
+        value, backward = jax.vjp(lambda *qkv: function(*qkv, pattern).astype(jnp.float32), q, k, v)
         return [value, *backward(weight.astype(jnp.float32))]
 
     found = jax.jit(lambda: outputs(lambda *arguments: attention.attend(kernel, *arguments)))()
@@ -34,15 +42,15 @@ def relative_errors(kernel, dtype, length, documents):
     return [np.linalg.norm(ours - expected) / np.linalg.norm(expected) for ours, expected in pairs]
 
 
-@pytest.mark.parametrize("documents", [False, True])
-def test_reference_matches_the_definition(documents):
-    assert max(relative_errors("reference", jnp.float32, 37, documents)) < 1e-5
+@pytest.mark.parametrize("masks", ["", "documents", "prefix", "documents and prefix"])
+def test_reference_matches_the_definition(masks):
+    assert max(relative_errors("reference", jnp.float32, 37, masks)) < 1e-5
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("length", "documents"), [(1024, False), (202, False), (202, True)])
-def test_cudnn_matches_the_definition(length, documents):
-    assert max(relative_errors("cudnn", jnp.bfloat16, length, documents)) < 1e-2
+@pytest.mark.parametrize(("length", "masks"), [(1024, ""), (202, ""), (202, "documents"), (202, "prefix")])
+def test_cudnn_matches_the_definition(length, masks):
+    assert max(relative_errors("cudnn", jnp.bfloat16, length, masks)) < 1e-2
 
 
 def test_a_kernel_that_cannot_run_is_refused_and_auto_says_why_it_was_passed_over():
@@ -50,3 +58,18 @@ def test_a_kernel_that_cannot_run_is_refused_and_auto_says_why_it_was_passed_ove
     with pytest.raises(UserError, match=r"model\.attention=cudnn cannot run here: it needs an NVIDIA GPU"):
         attention.choose("cudnn", work)
     assert attention.choose("auto", work) == ("reference", "reference (not cudnn: it needs an NVIDIA GPU)")
+
+
+@pytest.mark.parametrize(
+    ("changes", "kernel"),
+    [
+        ({}, "cudnn"),
+        ({"dtype": "float32"}, "reference"),
+        ({"alibi": True}, "reference"),
+        ({"dropout": True}, "reference"),
+    ],
+)
+def test_an_h100_gets_cudnn_unless_that_would_change_the_result(changes, kernel):
+    h100 = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 80GB HBM3", compute_capability="9.0")
+    work = attention.Workload(**{"device": h100, "dtype": "bfloat16", "head_size": 128, "seq_len": 2048, **changes})
+    assert attention.choose("auto", work)[0] == kernel

@@ -13,7 +13,7 @@ from jaxllama.hf import config_json, names
 from jaxllama.model.blueprint import Blueprint
 from jaxllama.model.llama import Execution
 from jaxllama.model.settings import REMAT_POLICIES, ModelSettings
-from jaxllama.training.step import loss_and_gradients
+from jaxllama.training.step import Recipe, loss_and_gradients
 
 BASE = ModelSettings(
     num_layers=2, hidden_size=32, num_heads=4, num_kv_heads=2, mlp_size=48, vocab_size=101, init_std=0.2
@@ -35,8 +35,10 @@ def renamed(weights):
     return dict(pair for name, value in weights.items() for pair in names.to_hugging_face(name, [np.asarray(value)]))
 
 
-def gradients_of(blueprint):
-    return jax.jit(functools.partial(loss_and_gradients, blueprint))(random_weights(blueprint), BATCH)
+def gradients_of(blueprint, z_loss=0):
+    return jax.jit(functools.partial(loss_and_gradients, Recipe(blueprint, None, None, z_loss, False)))(
+        random_weights(blueprint), BATCH
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,21 +47,23 @@ def gradients_of(blueprint):
         {},
         {"tie_embeddings": True, "rope_scaling": "llama3 8 1 4 64", "rope_theta": 500.0},
         {"num_kv_heads": 4, "head_size": 12, "rope_scaling": "linear 2", "norm_eps": 1e-2},
+        {"activation": "geglu", "z_loss": 0.01},
     ],
-    ids=["gqa-untied", "gqa-tied-llama3", "mha-wide-heads-linear"],
+    ids=["gqa-untied", "gqa-tied-llama3", "mha-wide-heads-linear", "geglu-z-loss"],
 )
 def test_logits_loss_and_gradients_match_transformers(changes):
-    settings = dataclasses.replace(BASE, **changes)
+    z_loss = changes.get("z_loss", 0)
+    settings = dataclasses.replace(BASE, **{key: value for key, value in changes.items() if key != "z_loss"})
     blueprint = Blueprint(settings, Execution())
     weights = random_weights(blueprint)
     theirs = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config_json.to_hugging_face(settings, 64)))
     missing = theirs.load_state_dict({k: torch.tensor(v) for k, v in renamed(weights).items()}, strict=False)
     assert (missing.missing_keys, missing.unexpected_keys) == (["lm_head.weight"] * settings.tie_embeddings, [])
     expected = theirs(torch.tensor(TOKENS).long(), labels=torch.tensor(TOKENS).long())
-    expected.loss.backward()
+    (expected.loss + z_loss * expected.logits[:, :-1].logsumexp(-1).square().mean()).backward()
 
     logits = jax.jit(lambda model: model(TOKENS) @ model.head_VD.T)(blueprint.assemble(weights))
-    loss, gradients = gradients_of(blueprint)
+    loss, gradients = gradients_of(blueprint, z_loss)
 
     np.testing.assert_allclose(logits, expected.logits.detach(), atol=1e-4, rtol=0)
     assert float(loss) == pytest.approx(expected.loss.item(), rel=1e-6)

@@ -33,9 +33,13 @@ def test_the_longest_chip_name_wins(kind, tflops):
 def test_the_users_own_settings_win(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     runtime.claim_gpu_memory()
-    assert os.environ == {"XLA_CLIENT_MEM_FRACTION": "0.95"}
+    assert os.environ["XLA_CLIENT_MEM_FRACTION"] == "0.95"
     assert "xla_gpu_enable_triton_gemm" in chips.compiler_options("gpu")
-    theirs = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5", "XLA_FLAGS": "--xla_gpu_enable_triton_gemm=true"}
+    theirs = {
+        "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB": "1",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5",
+        "XLA_FLAGS": "--xla_gpu_enable_triton_gemm=true",
+    }
     monkeypatch.setattr(os, "environ", dict(theirs))
     runtime.claim_gpu_memory()
     assert os.environ == theirs

@@ -155,7 +155,9 @@ def test_a_fork_that_changes_nothing_repeats_its_parent_and_leaves_it_alone(unbr
 
 def test_a_fork_takes_a_new_schedule_and_mixture_and_repeats_no_row(small, corpus, tmp_path, monkeypatch):
     read, row = [], Windows.row
-    monkeypatch.setattr(Windows, "row", lambda self, index: read.append((self.span.label, index)) or row(self, index))
+    monkeypatch.setattr(
+        Windows, "row", lambda self, index, draw: read.append((self.span.label, index)) or row(self, index)
+    )
     common = {"data__split": "", "eval__every_steps": 0}
     parent = train(small("parent", train__steps=4, **common))
     other = support.write_jsonl(tmp_path / "other.jsonl", support.documents(50, seed=1))
@@ -196,3 +198,17 @@ def test_a_newer_format_is_refused_and_nothing_is_set_aside(crashed, small, monk
     with pytest.raises(UserError, match=f"has {kind} format 1, but this jaxllama reads only up to 0; upgrade"):
         train(small())
     assert folders.StepFolders(str(crashed)).steps() == [2, 4, 6]
+
+
+def test_a_skip_may_be_added_ahead_of_the_checkpoint_but_not_behind_it(crashed, small):
+    with pytest.raises(UserError, match=r"train\.skip_steps was '' and is now '6-7', but the checkpoint is at step 6"):
+        train(small(train__skip_steps="6-7"))
+    train(small(train__skip_steps="7-9"))
+    assert_same_state(crashed, train(small("planned", train__skip_steps="7-9")), 8)
+    assert folders.StepFolders(str(crashed)).record(8)["position"]["row"] == 88
+
+
+def test_a_fork_may_change_to_float16(unbroken, small):
+    run = train(small(fork_from=f"{unbroken}@4", train__dtype="float16", train__loss_scale="1024 2 1"))
+    assert list(column(run, "loss_scale").values()) == [1024, 1024, 2048, 2048]
+    assert column(run)[8] == pytest.approx(column(unbroken)[8], rel=0.01)

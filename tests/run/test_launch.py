@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -107,7 +108,7 @@ def test_the_kill_switch_saves_mid_run_and_then_stops_a_launch_before_any_work(s
 
 def test_a_few_nonfinite_steps_are_skipped_and_counted(small, monkeypatch):
     before_each_step(
-        monkeypatch, lambda n, batch, rate: n in (3, 4, 6) and (batch._replace(weights=batch.weights * math.inf), rate)
+        monkeypatch, lambda n, batch, step: n in (3, 4, 6) and (batch._replace(weights=batch.weights * math.inf), step)
     )
     run = train(small(train__max_nonfinite_steps=3))
     assert list(column(run, "skipped_steps").values()) == [0, 0, 1, 2, 2, 3, 3, 3]
@@ -116,7 +117,9 @@ def test_a_few_nonfinite_steps_are_skipped_and_counted(small, monkeypatch):
 
 def test_divergence_ends_the_run_and_keeps_the_last_good_checkpoint(small, unbroken, monkeypatch):
     # Step 4 leaves weights that are finite but useless, and they are saved.
-    before_each_step(monkeypatch, lambda number, batch, rate: number == 4 and (batch, 1e30))
+    before_each_step(
+        monkeypatch, lambda number, batch, step: number == 4 and (batch, replace(step, learning_rate=1e30))
+    )
     config = small(train__max_nonfinite_steps=3, checkpoint__every_steps=2, checkpoint__keep=1)
     with pytest.raises(Diverged, match=r"3 step\(s\) in a row, up to step 7 .* fork_from="):
         train(config)
@@ -125,7 +128,9 @@ def test_divergence_ends_the_run_and_keeps_the_last_good_checkpoint(small, unbro
 
 
 def test_nonfinite_weights_are_never_saved(small, monkeypatch):
-    before_each_step(monkeypatch, lambda number, batch, rate: number == 4 and (batch, math.inf))
+    before_each_step(
+        monkeypatch, lambda number, batch, step: number == 4 and (batch, replace(step, learning_rate=math.inf))
+    )
     config = small(checkpoint__every_steps=2, checkpoint__keep=1)
     with pytest.raises(Diverged, match="is not finite after step 4, so it was not saved"):
         train(config)
@@ -159,5 +164,6 @@ def test_checkpoints_use_our_names(unbroken):
     assert saved_arrays(unbroken, 8).keys() == expected | {
         "optimizer/adam.count",
         "counters/skipped",
+        "counters/nan_losses",
         "counters/skipped_in_a_row",
     }

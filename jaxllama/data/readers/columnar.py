@@ -7,7 +7,7 @@ from typing import Any
 from jaxllama.common import paths
 from jaxllama.common.errors import UserError, require
 from jaxllama.data.files import File
-from jaxllama.data.readers.records import BadRecord, Record, record_of, text_fields
+from jaxllama.data.readers.records import BadRecord, Record, Select, record_of
 from jaxllama.data.readers.streams import suffixes
 
 _BATCH_ROWS = 256
@@ -26,9 +26,9 @@ def _opened(file: File, kind: str) -> Iterator[Any]:
             raise UserError(f"{file.path} is cut short, damaged or not {kind} ({error}); copy it again") from error
 
 
-def _columns(file: File, names: list[str], text_field: str) -> list[str]:
+def _columns(file: File, names: list[str], select: Select) -> list[str]:
     try:
-        return text_fields(names, text_field)
+        return select(names)
     except BadRecord as error:
         raise UserError(f"{file.path}: {error}") from None
 
@@ -40,12 +40,12 @@ def _records(batches: Iterator[Any]) -> Iterator[Record]:
     return (record_of(f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def read_parquet(file: File, text_field: str, on_read: Callable[[int], None]) -> Iterator[Record]:
+def read_parquet(file: File, select: Select, on_read: Callable[[int], None]) -> Iterator[Record]:
     from pyarrow import parquet
 
     with _opened(file, "Parquet") as stream:
         table = parquet.ParquetFile(stream, buffer_size=2**22, pre_buffer=False, page_checksum_verification=True)
-        columns = _columns(file, table.schema_arrow.names, text_field)
+        columns = _columns(file, table.schema_arrow.names, select)
 
         def batches() -> Iterator[Any]:
             for group in range(table.num_row_groups):
@@ -56,7 +56,7 @@ def read_parquet(file: File, text_field: str, on_read: Callable[[int], None]) ->
         yield from _records(batches())
 
 
-def read_arrow(file: File, text_field: str, on_read: Callable[[int], None]) -> Iterator[Record]:
+def read_arrow(file: File, select: Select, on_read: Callable[[int], None]) -> Iterator[Record]:
     """The file format (Feather), or the stream format, which Hugging Face `datasets` writes."""
     from pyarrow import ipc
 
@@ -68,7 +68,7 @@ def read_arrow(file: File, text_field: str, on_read: Callable[[int], None]) -> I
         is_file_format = stream.read(6) == b"ARROW1"
         stream.seek(0)
         table = ipc.open_file(stream) if is_file_format else ipc.open_stream(stream)
-        columns = _columns(file, table.schema.names, text_field)
+        columns = _columns(file, table.schema.names, select)
 
         def batches() -> Iterator[Any]:
             for batch in map(table.get_batch, range(table.num_record_batches)) if is_file_format else table:

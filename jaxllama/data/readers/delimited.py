@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from jaxllama.common.errors import UserError, require
 from jaxllama.data.files import File
-from jaxllama.data.readers.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record, text_fields
+from jaxllama.data.readers.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record, Select
 from jaxllama.data.readers.streams import open_utf8
 
 _DELIMITERS = ",;\t|"
@@ -15,12 +15,12 @@ _NO_DELIMITER = "\x1f"
 _TITLE_LINES = 50
 
 
-def read(file: File, text_field: str, on_read: Callable[[int], None]) -> Iterator[Record]:
+def read(file: File, select: Select, on_read: Callable[[int], None]) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     with open_utf8(file, on_read) as stream:
         lines = _lines(file, io.TextIOWrapper(stream, "utf-8", "surrogateescape"))
-        if found := _find_header(file, lines, text_field):
-            yield from _records(file, lines, *found, text_field)
+        if found := _find_header(file, lines, select):
+            yield from _records(file, lines, *found, select)
 
 
 def _lines(file: File, text: io.TextIOWrapper) -> Iterator[str]:
@@ -36,14 +36,14 @@ def _cells(line: str, delimiter: str) -> list[str]:
         return []
 
 
-def _find_header(file: File, lines: Iterator[str], text_field: str) -> tuple[int, list[str], str] | None:
+def _find_header(file: File, lines: Iterator[str], select: Select) -> tuple[int, list[str], str] | None:
     """The header's line number, its names and the delimiter. Nothing for an empty file."""
     closest: tuple[int, str] | None = None
     for number, line in enumerate(itertools.islice(lines, _TITLE_LINES), 1):
         readings = sorted(((_cells(line, mark), mark) for mark in _DELIMITERS), key=lambda reading: -len(reading[0]))
         for names, delimiter in readings if line.strip() else ():
             try:
-                text_fields(names, text_field)
+                select(names)
             except BadRecord as error:
                 # A title has fewer columns than the header, and the rows below have no more.
                 width = sum(bool(name.strip()) for name in names)
@@ -58,9 +58,9 @@ def _find_header(file: File, lines: Iterator[str], text_field: str) -> tuple[int
 
 
 def _records(
-    file: File, lines: Iterator[str], header_line: int, names: list[str], delimiter: str, text_field: str
+    file: File, lines: Iterator[str], header_line: int, names: list[str], delimiter: str, select: Select
 ) -> Iterator[Record]:
-    columns = {name: names.index(name) for name in text_fields(names, text_field)}
+    columns = {name: names.index(name) for name in select(names)}
     for name in columns:
         require(names.count(name) == 1, f"{file.path}, line {header_line}: two columns are called {name!r}; rename one")
     width = max(index for index, name in enumerate(names, 1) if name.strip())

@@ -4,10 +4,10 @@ from collections.abc import Callable, Generator, Iterator
 
 from jaxllama.data.files import File, reaching
 from jaxllama.data.readers import columnar, delimited, json_files, text, tfds
-from jaxllama.data.readers.records import Record
+from jaxllama.data.readers.records import Record, Select
 from jaxllama.data.readers.streams import suffixes
 
-Reader = Callable[[File, str, Callable[[int], None]], Iterator[Record]]
+Reader = Callable[[File, Select, Callable[[int], None]], Iterator[Record]]
 
 # Any other suffix is plain text, so that source code needs no list of languages.
 READERS: dict[str, Reader] = {
@@ -23,11 +23,11 @@ def holds_records(file: File) -> bool:
 
 
 def read(
-    file: File, text_field: str, on_read: Callable[[int], None] = lambda count: None
+    file: File, select: Select, on_read: Callable[[int], None] = lambda count: None
 ) -> Generator[Record, None, None]:
     """`on_read` is told of progress, in bytes of the stored file."""
     with reaching(file.path):
         if isinstance(file, tfds.TfdsShard):
             yield from tfds.read(file, on_read)
         else:
-            yield from READERS.get(suffixes(file)[0], text.read)(file, text_field, on_read)
+            yield from READERS.get(suffixes(file)[0], text.read)(file, select, on_read)

@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxllama.common.errors import UserError
 from jaxllama.data.files import File
-from jaxllama.data.readers.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record, fields_of
+from jaxllama.data.readers.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record, Select, fields_of
 from jaxllama.data.readers.streams import BLOCK_BYTES, open_utf8
 
 # An array, or an object that is spread over several lines.
@@ -18,7 +18,7 @@ _NOT_LINES = re.compile(rb"\s*(\[|\{[ \t\r]*\n)")
 _SPACE = re.compile(r"\s*")
 
 
-def read(file: File, text_field: str, on_read: Callable[[int], None]) -> Iterator[Record]:
+def read(file: File, select: Select, on_read: Callable[[int], None]) -> Iterator[Record]:
     """The content decides, because people give either form either name: C4's `.json.gz` files hold lines."""
     with open_utf8(file, on_read) as stream:
         yield from _Values(file, stream).records() if _NOT_LINES.match(stream.peek()) else lines(stream)

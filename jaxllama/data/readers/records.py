@@ -1,7 +1,7 @@
 """What every reader yields, and how a document's text is found in it."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,6 +33,13 @@ class Record(NamedTuple):
     size: int
 
 
+Select = Callable[[Collection[str]], list[str]]  # the needed fields among those present; it raises BadRecord
+
+
+def listed(present: Collection[str]) -> str:
+    return ", ".join(repr(name[:60]) for name in list(present)[:30]) or "none"
+
+
 def text_fields(present: Collection[str], wanted: str) -> list[str]:
     """The fields whose values, joined by a line break, are the document."""
     if wanted in present:
@@ -42,12 +49,13 @@ def text_fields(present: Collection[str], wanted: str) -> list[str]:
         return [spellings[wanted.lower()]]
     if wanted == "text" and {"title", "content"} <= spellings.keys():  # Open-Llama's records
         return [spellings["title"], spellings["content"]]
-    listed = ", ".join(repr(name[:60]) for name in list(present)[:30]) or "none"
-    raise BadRecord(f"there is no field {wanted!r}; the fields present are {listed}; set data.text_field to one")
+    raise BadRecord(
+        f"there is no field {wanted!r}; the fields present are {listed(present)}; set data.text_field to one"
+    )
 
 
 def record_of(place: str, fields: dict[str, Any]) -> Record:
-    size = sum(len(value) for value in fields.values() if isinstance(value, str | bytes))
+    size = sum(len(value if isinstance(value, str | bytes) else repr(value)) for value in fields.values())
     return Record(place, BadRecord(TOO_LARGE) if size > MAX_RECORD_BYTES else fields, size)
 
 
@@ -60,31 +68,29 @@ def fields_of(value: Any) -> dict[str, Any] | Passage | BadRecord:
     return BadRecord(f'it is a JSON {type(value).__name__}; each record must be an object, as in {{"text": "..."}}')
 
 
-def passage_of(content: bytes | dict[str, Any] | Passage | BadRecord, wanted: str) -> Passage:
+def parsed(content: bytes | dict[str, Any] | Passage | BadRecord) -> dict[str, Any] | Passage:
     content = _parse(content) if isinstance(content, bytes) else content
     if isinstance(content, BadRecord):
         raise content
-    if isinstance(content, dict):
-        names = [name for name in text_fields(content, wanted) if content[name] not in (None, "")]
-        content = Passage("\n".join(_text(name, content[name]) for name in names))
-    try:
-        content.text.isascii() or content.text.encode()
-    except UnicodeEncodeError as error:
-        character = content.text[error.start]
-        # Readers that decode as they go mark each byte that is not UTF-8 with one of these.
-        is_raw_byte = "\udc80" <= character <= "\udcff"
-        raise BadRecord(
-            NOT_UTF8 if is_raw_byte else f"the text holds half a character ({character!r}); repair it"
-        ) from None
+    if isinstance(content, Passage):
+        as_text("text", content.text)
     return content
 
 
-def _text(name: str, value: Any) -> str:
-    if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
-    if not isinstance(value, str):
-        raise BadRecord(f"field {name!r} holds a {type(value).__name__}, not text; set data.text_field to a string")
-    return value
+def as_text(name: str, value: Any) -> str:
+    """A field's value as text that any tokenizer takes. Null is empty."""
+    text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else "" if value is None else value
+    if not isinstance(text, str):
+        raise BadRecord(f"field {name!r} holds a {type(value).__name__}, not text; repair it or choose another field")
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        character = text[error.start]
+        # Readers that decode as they go mark each byte that is not UTF-8 with one of these.
+        if "\udc80" <= character <= "\udcff":
+            raise BadRecord(NOT_UTF8) from None
+        raise BadRecord(f"the text holds half a character ({character!r}); repair it") from None
+    return text
 
 
 def _parse(line: bytes) -> dict[str, Any] | Passage | BadRecord:

@@ -3,12 +3,12 @@
 import codecs
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from jaxllama.common.errors import UserError
 from jaxllama.data.files import File
 from jaxllama.data.readers import json_files
-from jaxllama.data.readers.records import NOT_UTF8, BadRecord, Passage, Record, passage_of
+from jaxllama.data.readers.records import NOT_UTF8, BadRecord, Passage, Record, Select, parsed
 from jaxllama.data.readers.streams import blocks_of, open_utf8
 
 _PASSAGE_CHARACTERS = 2**20
@@ -16,24 +16,31 @@ _PASSAGE_CHARACTERS = 2**20
 _CUTS = [re.compile(pattern, re.S) for pattern in (r".*\S\n(?=\S)", r".*\n(?=\S)", r".*\S(?= )", r".*")]
 
 
-def read(file: File, text_field: str, on_read: Callable[[int], None]) -> Iterator[Record]:
+def read(file: File, select: Select, on_read: Callable[[int], None]) -> Iterator[Record]:
     with open_utf8(file, on_read) as stream:
-        yield from json_files.lines(stream) if _starts_with_a_record(stream, text_field) else _passages(file, stream)
+        yield from json_files.lines(stream) if _starts_with_a_record(stream, select) else _passages(file, stream)
 
 
-def _starts_with_a_record(stream: io.BufferedReader, text_field: str) -> bool:
+def _starts_with_a_record(stream: io.BufferedReader, select: Select) -> bool:
     """JSON Lines under another name, such as Spark's `part-00000`, must not be learned with its braces and escapes."""
     start = stream.peek().lstrip()
     line, is_whole, _ = start.partition(b"\n")
     if not start.startswith(b"{"):
         return False
     if not is_whole and len(line) > 2**12:
-        return f'"{text_field}":'.encode() in line
+        return _has_fields(select, re.findall(r'"(\w+)":', line.decode(errors="replace")))
     try:
-        passage_of(line, text_field)
+        record = parsed(line)
     except BadRecord:
         return False
-    return True
+    return isinstance(record, dict) and _has_fields(select, record)
+
+
+def _has_fields(select: Select, names: Collection[str]) -> bool:
+    try:
+        return bool(select(names))
+    except BadRecord:
+        return False
 
 
 def _passages(file: File, stream: io.BufferedReader) -> Iterator[Record]:

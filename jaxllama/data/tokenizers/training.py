@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from jaxllama.common.console import log
 from jaxllama.common.errors import require
 from jaxllama.data import sources
+from jaxllama.data.catalog import encoder_for
 from jaxllama.data.encoding import Encoder
 from jaxllama.data.files import File
 from jaxllama.data.listing import Listing
@@ -30,8 +31,8 @@ def _sample(files: Sequence[File], budget: int, reader: Encoder) -> Iterator[str
             return
         file = files[shuffled(turn, len(files), seed=0, epoch=0)]
         allowance = max(budget // min(len(files) - turn, _FILES_AT_LEAST), 2**14)
-        with contextlib.closing(formats.read(file, reader.text_field)) as records:
-            for text in (p.text for record in records for p in reader.passages([(file.path, record)])[0]):
+        with contextlib.closing(formats.read(file, reader.fields)) as records:
+            for text in (t for record in records for t in reader.texts(reader.items([(file.path, record)])[0])):
                 yield text[:allowance]
                 budget -= min(len(text), allowance)
                 allowance -= len(text)
@@ -44,7 +45,12 @@ def _trained_on(settings: DataSettings, listings: Mapping[str, Listing]) -> tupl
     used = [
         listings[path] for path in dict.fromkeys(e.path for e in sources.parse_sources("data.train", settings.train))
     ]
-    inputs = [settings.tokenizer, settings.text_field, [list(map(dataclasses.astuple, x.text_files)) for x in used]]
+    inputs = [
+        settings.tokenizer,
+        settings.text_field,
+        settings.has_examples and settings.objective,
+        [list(map(dataclasses.astuple, x.text_files)) for x in used],
+    ]
     return used, f"{settings.cache_dir}/tokenizers/{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]}"
 
 
@@ -74,6 +80,6 @@ def _train(settings: DataSettings, listings: Sequence[Listing], pieces: int) -> 
     texts = [listing.text_files for listing in listings if listing.text_files]
     require(texts, f"data.tokenizer={settings.tokenizer} needs text in data.train; for synthetic data use 'bytes'")
     log.info(f"training a SentencePiece tokenizer of {pieces:,} pieces")
-    reader = Encoder(ByteTokenizer(b"", {}), settings.text_field, False, False, settings.skip_bad_records)
+    reader = encoder_for(settings, ByteTokenizer(b"", {}))
     budget = max(pieces, 1000) * _CHARACTERS_PER_PIECE // len(texts)
     return sentence_piece.train((text for files in texts for text in _sample(files, budget, reader)), pieces)

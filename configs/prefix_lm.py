@@ -1,0 +1,22 @@
+"""The `125m` model as a prefix LM: a random prefix of each row is read in both directions, and the rest is scored.
+
+    python -m jaxllama.train --config=configs/prefix_lm.py
+
+Half of the tokens are scored on average, so it takes twice the budget of `125m` to see as many targets.
+"""
+
+from ml_collections import ConfigDict
+
+from jaxllama.config import defaults
+
+
+def get_config() -> ConfigDict:
+    config = defaults()
+    config.model.update(num_layers=12, hidden_size=768, num_heads=12, mlp_size=2048, vocab_size=32000)
+    config.data.train = "hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT"
+    config.data.update(tokenizer="TinyLlama/TinyLlama_v1.1", seq_len=1024, split="999,1,0")
+    config.data.update(objective="prefix", reweight_by_position=True)
+    config.train.update(tokens=5.4e9, batch_size=512, microbatch_size=32)
+    config.optimizer.update(learning_rate=6e-4, min_learning_rate=6e-5, warmup=500)
+    config.eval.update(every_steps=500, batches=4)
+    return config

@@ -1,0 +1,96 @@
+"""Finds the conversation in a record, in any of the forms that instruction datasets use."""
+
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+from jaxllama.data.readers.records import BadRecord, as_text, listed
+
+Message = dict[str, Any]
+
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
+
+
+def _exchange(prompt: str, reply: str) -> list[Message]:
+    return [{"role": "user", "content": prompt.strip()}, {"role": "assistant", "content": reply.strip()}]
+
+
+def _content(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
+        return "".join(as_text("text", part.get("text")) for part in value)
+    return as_text("content", value)
+
+
+def _turns(turns: Any) -> list[Message]:
+    """OpenAI's `role` and `content`, or ShareGPT's `from` and `value`."""
+    if not isinstance(turns, list | None) or not all(isinstance(turn, dict) for turn in turns or ()):
+        raise BadRecord("the conversation is not a list of objects with 'role' and 'content', or 'from' and 'value'")
+    messages = []
+    for turn in turns or ():
+        if turn.get("role"):  # its other fields, such as tool calls, are the template's business
+            present = {key: value for key, value in turn.items() if value is not None}
+            role = as_text("role", turn["role"]).lower()
+            messages.append({**present, "role": _ROLES.get(role, role), "content": _content(turn.get("content"))})
+        elif turn.get("from"):
+            role = as_text("from", turn["from"]).lower()
+            messages.append({"role": _ROLES.get(role, role), "content": _content(turn.get("value")).strip()})
+        else:
+            raise BadRecord(f"a turn has neither 'role' nor 'from'; its fields are {listed(turn)}")
+    # A shared conversation may start in the middle, with a reply to nothing.
+    return messages[1:] if messages and messages[0]["role"] == "assistant" else messages
+
+
+def _prompt_and_completion(prompt: Any, completion: Any) -> list[Message]:
+    if isinstance(prompt, list) and isinstance(completion, list):
+        return _turns(prompt + completion)
+    return _exchange(as_text("prompt", prompt).strip().removesuffix("Output:"), as_text("completion", completion))
+
+
+def _alpaca(instruction: Any, output: Any, context: Any = None) -> list[Message]:
+    instruction, output = as_text("instruction", instruction), as_text("output", output)
+    if not (instruction.lstrip().startswith("Human:") and "Assistant:" in instruction):
+        return _exchange("\n\n".join(filter(None, [instruction, as_text("input", context)])), output)
+    # BELLE's dialogues: the turns so far are the instruction, with a literal backslash-n between them.
+    _, *parts = re.split("(Human|Assistant):", (instruction + output).replace("\\n", ""))
+    roles = {"Human": "user", "Assistant": "assistant"}
+    return [{"role": roles[role], "content": text.strip()} for role, text in zip(parts[::2], parts[1::2], strict=True)]
+
+
+def _plain(prompt: Any, reply: Any) -> list[Message]:
+    return _exchange(as_text("prompt", prompt), as_text("reply", reply))
+
+
+# The first form whose fields are all present is used. Names match in any case, and a ? marks an optional one.
+_FORMS: dict[str, Callable[..., list[Message]]] = {
+    "messages": _turns,
+    "prompt completion": _prompt_and_completion,
+    "instruction output input?": _alpaca,
+    "instruction answer input?": _alpaca,
+    "conversations": _turns,
+    "inputs targets": _plain,
+    "message_1 message_2": _plain,
+    "instruction response context?": _alpaca,
+}
+
+
+def _form(present: Collection[str]) -> tuple[list[str], Callable[..., list[Message]]]:
+    spellings = {name.strip().lower(): name for name in present}
+    for names, read in _FORMS.items():
+        if all(name in spellings or name.endswith("?") for name in names.split()):
+            return [spellings[name] for name in names.replace("?", "").split() if name in spellings], read
+    forms = ", ".join("/".join(name for name in names.split() if "?" not in name) for names in _FORMS)
+    raise BadRecord(f"the fields present are {listed(present)}, but data.objective=chat needs one of {forms}")
+
+
+def fields(present: Collection[str]) -> list[str]:
+    return _form(present)[0]
+
+
+def messages_of(record: dict[str, Any]) -> list[Message]:
+    """Up to the last reply; none if there is no reply."""
+    names, read = _form(record)
+    messages = read(*(record[name] for name in names))
+    replies = [
+        i for i, turn in enumerate(messages) if turn["role"] == "assistant" and (turn["content"] or len(turn) > 2)
+    ]
+    return messages[: replies[-1] + 1] if replies else []

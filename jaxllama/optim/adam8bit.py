@@ -1,0 +1,87 @@
+"""Adam with block-wise 8-bit moments (Dettmers et al., 2022), using bitsandbytes' code books.
+
+A block is 256 neighbours along an array's last axis. That follows from the shape alone, so checkpoints do not depend
+on the mesh, and a block of a token table never mixes a frequent token with a rare one.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+BLOCK = 256
+
+
+def code_book(signed: bool) -> np.ndarray:
+    """256 sorted values. Each decade down from 1 gets half the codes of the one above."""
+    values = [0.0, 1.0]
+    for decade in range(7):
+        edges = np.linspace(0.1, 1, 2 ** (decade + (not signed)) + 1)
+        middles = (edges[1:] + edges[:-1]) / 2 * 10.0 ** (decade - 6)
+        values += [*middles, *(-middles if signed else ())]
+    return np.sort(values).astype(np.float32)
+
+
+class Quantized(NamedTuple):
+    codes: Any  # uint8, in the moment's shape
+    scales: Any  # each block's largest magnitude
+
+
+def _blocks(array: jax.Array) -> jax.Array:
+    size = min(BLOCK, array.shape[-1])
+    padded = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % size)])
+    return padded.reshape(*array.shape[:-1], -1, size)
+
+
+def _unblocked(blocks: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return blocks.reshape(*shape[:-1], -1)[..., : shape[-1]]
+
+
+def quantize(moment: jax.Array, signed: bool) -> Quantized:
+    book, blocks = code_book(signed), _blocks(moment)
+    scales = jnp.abs(blocks).max(axis=-1)
+    unit = blocks / jnp.where(scales > 0, scales, 1)[..., None]
+    # A binary search, unrolled so that it fuses into the update. searchsorted would flatten, and so gather, the shards.
+    thresholds = jnp.asarray(np.concatenate([[-np.inf], (book[1:] + book[:-1]) / 2]), jnp.float32)
+    codes = jnp.zeros(unit.shape, jnp.int32)
+    for bit in (128, 64, 32, 16, 8, 4, 2, 1):
+        codes += bit * (unit > _look_up(thresholds, codes + bit))
+    zero = int(np.argmax(book == 0))
+    codes = jnp.where((codes == zero) & (unit < 0), zero - 1, codes)  # as bitsandbytes does, the sign survives
+    return Quantized(_unblocked(codes, moment.shape).astype(jnp.uint8), scales)
+
+
+def _look_up(table: jax.Array, codes: jax.Array) -> jax.Array:
+    return table.at[codes].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def dequantize(stored: Quantized, signed: bool) -> jax.Array:
+    values = _look_up(jnp.asarray(code_book(signed)), stored.codes.astype(jnp.int32))
+    return _unblocked(_blocks(values) * stored.scales[..., None], stored.codes.shape)
+
+
+class Adam8bitState(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]
+    mu: dict[str, Quantized]
+    nu: dict[str, Quantized]
+
+
+def scale_by_adam8bit(beta1: float, beta2: float, eps: float) -> optax.GradientTransformation:
+    """optax's Adam, between decoding and encoding. Each update uses the new moments before they are rounded."""
+    adam = optax.scale_by_adam(beta1, beta2, eps)
+
+    def pack(state: Any) -> Adam8bitState:
+        mu = {name: quantize(moment, signed=True) for name, moment in state.mu.items()}
+        return Adam8bitState(
+            state.count, mu, {name: quantize(moment, signed=False) for name, moment in state.nu.items()}
+        )
+
+    def update(gradients: Any, state: Any, weights: Any = None) -> tuple[Any, Adam8bitState]:
+        mu = {name: dequantize(stored, signed=True) for name, stored in state.mu.items()}
+        nu = {name: dequantize(stored, signed=False) for name, stored in state.nu.items()}
+        direction, new = adam.update(gradients, optax.ScaleByAdamState(state.count, mu, nu))
+        return direction, pack(new)
+
+    return optax.GradientTransformation(lambda weights: pack(adam.init(weights)), update)

@@ -1,0 +1,106 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jaxllama.config import loading
+from jaxllama.model.blueprint import Blueprint, WeightSpec
+from jaxllama.model.llama import Execution
+from jaxllama.optim import adam8bit, chain
+from jaxllama.optim.loss_scale import LossScaler
+from jaxllama.optim.settings import OptimizerSettings
+
+
+def test_the_code_books_are_those_of_bitsandbytes():
+    signed, unsigned = adam8bit.code_book(True), adam8bit.code_book(False)
+    assert signed[[0, 127, 128, 255]] == pytest.approx([-0.99296875, 0, 5.5e-7, 1])
+    assert [*unsigned[[0, 1, 254]], unsigned.sum()] == pytest.approx([0, 3.25e-7, 0.99648437, 75.105263])
+
+
+def test_quantizing_gives_the_golden_codes():
+    stored = adam8bit.quantize(jnp.array([0.02, -0.01, 0.001, 1e-6, 0, -0.02, -1e-12]), signed=True)
+    assert stored.codes.tolist() == [255, 35, 173, 132, 127, 0, 126]
+    expected = [0.02, -0.010015625, 0.001015625, 8.75e-7, 0, -0.019859375, -1.1e-8]
+    np.testing.assert_allclose(adam8bit.dequantize(stored, signed=True), expected, rtol=1e-6)
+    assert adam8bit.quantize(jnp.array([4e-4, 1e-4, 1e-6, 1e-12, 0]), signed=False).codes.tolist() == [
+        255,
+        148,
+        36,
+        0,
+        0,
+    ]
+
+
+def test_each_block_gets_its_own_scale_and_each_value_its_nearest_code():
+    rng = np.random.default_rng(0)
+    values = (rng.normal(size=(3, 600)) * 10.0 ** rng.integers(-3, 1, (3, 600))).astype(np.float32)
+    values[1, :256] = 0
+    found = np.asarray(jax.jit(lambda x: adam8bit.dequantize(adam8bit.quantize(x, True), True))(values))
+    for row, first in np.ndindex(3, 3):
+        block = (row, slice(256 * first, 256 * (first + 1)))
+        choices = np.abs(values[block]).max() * adam8bit.code_book(True)
+        nearest = choices[np.abs(values[block][:, None] - choices).argmin(axis=1)]
+        np.testing.assert_allclose(found[block], nearest, rtol=1e-5, atol=1e-6 * choices[-1])
+
+
+def test_8bit_adam_follows_adam():
+    rng = np.random.default_rng(0)
+    ours, theirs = adam8bit.scale_by_adam8bit(0.9, 0.95, 1e-8), optax.scale_by_adam(0.9, 0.95, 1e-8)
+    states, update = [t.init({"w": jnp.zeros((8, 512))}) for t in (ours, theirs)], jax.jit(ours.update)
+    for step in range(30):
+        gradients = {"w": jnp.asarray(rng.normal(0.3, 1, (8, 512)), jnp.float32)}
+        (found, states[0]), (expected, states[1]) = update(gradients, states[0]), theirs.update(gradients, states[1])
+        assert np.linalg.norm(found["w"] - expected["w"]) / np.linalg.norm(expected["w"]) < (0.05 if step else 1e-6)
+
+
+@pytest.mark.parametrize("stable_embedding", [False, True])
+def test_8bit_state_is_a_quarter_of_adams(stable_embedding):
+    specs = Blueprint(
+        loading.load("7b", [f"--config.model.embedding_norm={stable_embedding}"]).model, Execution()
+    ).specs
+    weights = {name: jax.ShapeDtypeStruct(spec.shape, jnp.float32) for name, spec in specs.items()}
+    small, full = (
+        jax.eval_shape(chain.create(OptimizerSettings(name), specs).init, weights) for name in ("adamw8bit", "adamw")
+    )
+    sizes = [sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) for state in (small, full)]
+    assert 0.25 < sizes[0] / sizes[1] < 0.27
+    assert ("embedding" in small["adam"].mu) == stable_embedding
+
+
+def test_muon_takes_each_layers_projections_and_leaves_the_rest_to_adamw():
+    shapes = {"projection": (2, 8, 24), "norm": (2, 8), "head": (16, 8)}
+    specs = {role: WeightSpec(shape, (), role) for role, shape in shapes.items()}
+    rng = np.random.default_rng(0)
+    weights, gradients = (
+        {k: jnp.asarray(rng.normal(size=s), jnp.float32) for k, s in shapes.items()} for _ in range(2)
+    )
+
+    def first_update(transform, *trees):
+        return transform.update(trees[0], transform.init(trees[1]), trees[1])[0]
+
+    muon, adamw = (
+        first_update(chain.create(OptimizerSettings(n, clip_norm=0), specs), gradients, weights)
+        for n in ("muon", "adamw")
+    )
+    for role in ("norm", "head"):
+        np.testing.assert_array_equal(muon[role], adamw[role])
+    reference = optax.contrib.muon(1.0, weight_decay=0.1, consistent_rms=0.2)
+    for layer in range(2):
+        expected = first_update(reference, gradients["projection"][layer], weights["projection"][layer])
+        np.testing.assert_allclose(muon["projection"][layer], -expected, atol=1e-5)
+
+
+def scales(scaler, steps):
+    state, found = scaler.init(), []
+    for step in steps:
+        state = scaler.update(state, jnp.bool(step == "."))
+        found.append(int(state.scale))
+    return found
+
+
+def test_the_loss_scale_follows_megatron():
+    assert scales(LossScaler(4096, 3, 2), ".x.xx...xx") == [4096, 4096, 4096, 2048, 1024, 1024, 1024, 2048, 2048, 1024]
+    assert scales(LossScaler(4096, 500, 2), "." * 500)[-2:] == [4096, 8192]
+    assert scales(LossScaler(2, 3, 1), "xxx") == [1, 1, 1]
+    assert set(scales(LossScaler(128, 0, 1), "xx....")) == {128}

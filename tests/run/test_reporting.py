@@ -1,0 +1,51 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from jaxllama.parallel import chips
+from tests import support
+
+
+def test_tensorboard_has_the_log_fields_on_every_axis(unbroken):
+    events = EventAccumulator(str(unbroken / "tensorboard")).Reload()
+    fields = ["batch_size", "seq_len", "samples_per_second", "tflops_per_device", "skipped_steps", "nan_steps"]
+    timers = ["step_seconds", "data_seconds", "paused_seconds"]
+    assert set(events.Tags()["scalars"]) >= {"eval/valid/perplexity", *(f"train/{name}" for name in fields + timers)}
+    assert [event.step for event in events.Scalars("train/loss_vs_tokens")] == list(range(128, 1025, 128))
+    assert b'"learning_rate": 0.01' in events.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
+
+
+def test_weight_stats_mfu_a_profile_and_a_quiet_log(small, unbroken, log_text, monkeypatch):
+    monkeypatch.setattr(chips, "peak_flops", lambda kind: 1e12)
+    run = support.train(small(log__weight_stats=True, log__profile_steps="3-4", log__level="warning"))
+    line = support.lines(run)[4]
+    weights = [array for name, array in support.saved_arrays(unbroken, 4).items() if name.startswith("weights/")]
+    assert line["weight_norm"] == pytest.approx(np.sqrt(sum((array**2).sum() for array in weights)), rel=1e-5)
+    assert 200 * 32 < line["zero_gradients"] < 258 * 32  # the embeddings of the bytes that the batch lacks
+    flops_per_token = 6 * (2 * (3072 + 6144) + 258 * 32) + 12 * 2 * 32 * 16
+    assert line["mfu"] == pytest.approx(line["tokens_per_second"] * flops_per_token / 1e12)
+    assert [path.stat().st_size > 1000 for path in Path(run).glob("profile/**/*.xplane.pb")] == [True]
+    assert "step 5/8" in log_text() and "saved step" not in log_text()
+
+
+def test_a_resumed_run_continues_one_wandb_run(small, monkeypatch, tmp_path):
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "BASE_URL": "http://127.0.0.1:9"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    for name in ("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path / name))
+    import wandb
+
+    config = small(log__wandb_project="tests", stop__every_steps=4, eval__prompts=["the"])
+    try:
+        support.train(config)
+        run = Path(support.train(config))
+    finally:
+        wandb.teardown()
+    files = sorted(run.glob("wandb/offline-run-*/run-*.wandb"))
+    assert {path.name for path in files} == {f"run-{json.loads((run / 'wandb.json').read_text())['id']}.wandb"}
+    logged = b"".join(path.read_bytes() for path in files)
+    assert b"eval/valid/perplexity" in logged and b"sample/0" in logged
+    assert all(repr(support.column(run)[step]).encode() in logged for step in (1, 8))
