@@ -54,7 +54,7 @@ def run(name: str, settings: dict[str, object], *flags: str) -> tuple[float, flo
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             peak = max(peak, sum(member.memory_info().rss for member in [process, *process.children(recursive=True)]))
-        time.sleep(0.1)
+        time.sleep(0.25)
     assert process.returncode == 0
     return time.perf_counter() - started, peak / 1e6
 

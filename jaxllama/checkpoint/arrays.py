@@ -1,6 +1,7 @@
 """Writes and reads one checkpoint's arrays with Orbax, and checks what it reads."""
 
 import gc
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,13 +10,18 @@ from orbax.checkpoint import v1 as ocp
 
 from jaxllama.checkpoint import fingerprint, noise
 from jaxllama.checkpoint.folders import Damaged
-from jaxllama.common.errors import require
+from jaxllama.common.errors import RunError, require
 from jaxllama.parallel import processes
 
 Groups = Mapping[str, Mapping[str, Any]]  # arrays by group and name
 
 # Small enough to write in parallel and to read a layer at a time.
 _CHUNK_BYTES = 32 * 2**20
+# The machine's or the network's trouble, for which a good checkpoint must not be given up.
+_NOT_DAMAGE = re.compile(
+    "^(Memory|Permission|Timeout|Connection\\w*|JaxRuntime|Http|Client\\w*)Error|Input/output error|"
+    "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED"
+)
 
 
 def _chunking(key: Any, array: jax.Array) -> Any:
@@ -51,10 +57,11 @@ def read(path: str, abstract: Groups, recorded: Groups) -> Groups:
     try:
         with context:
             groups = ocp.load_checkpointables(path, dict(abstract))
-    except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
-        raise  # this machine's trouble, not the checkpoint's
     except Exception as error:  # Orbax reports a truncated file in many ways
-        problem = f"it cannot be read ({first_cause(error)})"
+        cause = first_cause(error)
+        if _NOT_DAMAGE.search(cause):
+            raise RunError(f"cannot load {path} now ({cause}); it is left as it is, so try again") from error
+        problem = f"it cannot be read ({cause})"
     if problem := next(filter(None, processes.gather(problem)), ""):
         gc.collect()  # what was read so far takes device memory, which the next attempt needs
         raise Damaged(problem)

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxllama.checkpoint.settings import CheckpointSettings
 from jaxllama.common import formats, paths
+from jaxllama.common.console import tolerated
 
 _METADATA = "_CHECKPOINT_METADATA"
 # Orbax commits by renaming a temporary folder, or, on an object store, by writing this file last.
@@ -73,16 +74,27 @@ class StepFolders:
         paths.move(self.path(step), f"{self.root}/{name}")
         return f"{self.root}/{name}"
 
+    def uncommitted(self) -> list[int]:
+        return sorted(set(self._numbered()) - set(self.steps()))
+
     def remove_unfinished(self) -> None:
         """What a killed save or deletion left behind."""
-        uncommitted = [str(step) for step in set(self._numbered()) - set(self.steps())]
-        for name in [*uncommitted, *filter(_LEFTOVER.fullmatch, paths.names_in(self.root))]:
-            paths.remove(f"{self.root}/{name}")
+        for name in [*map(str, self.uncommitted()), *filter(_LEFTOVER.fullmatch, paths.names_in(self.root))]:
+            with tolerated(f"{self.root}/{name} could not be removed"):
+                paths.remove(f"{self.root}/{name}")
 
     def prune(self, settings: CheckpointSettings) -> None:
-        for step in self.steps()[: -settings.keep or 0]:
-            if not settings.keep_every_steps or step % settings.keep_every_steps:
-                self._delete(step)
+        with tolerated("old checkpoints could not be deleted"):
+            for step in self.steps()[: -settings.keep or 0]:
+                if not settings.is_milestone(step) and not self._was_milestone(step):
+                    self._delete(step)
+
+    def _was_milestone(self, step: int) -> bool:
+        """A relaunch with another `keep_every_steps` must not delete what the run meant to keep."""
+        try:
+            return self.record(step)["milestone"]
+        except Damaged:
+            return True  # damage is never deleted
 
     def _delete(self, step: int) -> None:
         """The step stops being listed first, so a kill half way does not leave what looks like damage."""

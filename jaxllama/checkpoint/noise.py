@@ -28,4 +28,4 @@ def hide() -> None:
 
     sys.unraisablehook, sys.excepthook = on_unraisable, on_uncaught
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
-    warnings.filterwarnings("ignore", "coroutine '.*(serialize|read).*' was never awaited")
+    warnings.filterwarnings("ignore", "coroutine '.*(serialize|read|load).*' was never awaited")

@@ -14,3 +14,6 @@ class CheckpointSettings:
 
     def __post_init__(self) -> None:
         require_at_least(0, "checkpoint", self, "every_steps", "every_minutes", "keep", "keep_every_steps")
+
+    def is_milestone(self, step: int) -> bool:
+        return bool(self.keep_every_steps) and step % self.keep_every_steps == 0

@@ -9,7 +9,7 @@ from typing import Any
 from jaxllama.checkpoint import arrays, fingerprint, folders
 from jaxllama.checkpoint.folders import StepFolders
 from jaxllama.checkpoint.settings import CheckpointSettings
-from jaxllama.common.console import log
+from jaxllama.common.console import log, tolerated
 from jaxllama.common.errors import Diverged, RunError
 from jaxllama.parallel import processes
 
@@ -30,7 +30,9 @@ class Writer:
         for name, array in ((name, array) for group in described.values() for name, array in group.items()):
             if not array["finite"]:
                 raise Diverged(f"{name} is not finite after step {step}, so it was not saved")
-        metadata = folders.seal({**record, "step": step, "arrays": described})
+        metadata = folders.seal(
+            {**record, "step": step, "milestone": self._settings.is_milestone(step), "arrays": described}
+        )
         try:
             response = arrays.start_writing(self._folders.path(step), groups, metadata)
         except (OSError, ValueError) as error:
@@ -44,7 +46,8 @@ class Writer:
             raise self._failure(step, error) from error
         seconds = time.monotonic() - started
         log.info(f"saved step {step} to {self._folders.path(step)} in {seconds:.1f} s; training waited {blocked:.1f} s")
-        self._on_saved(step)
+        with tolerated("the status could not be updated"):
+            self._on_saved(step)
 
     def _failure(self, step: int, error: Exception) -> RunError:
         if processes.is_leader():

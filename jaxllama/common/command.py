@@ -35,6 +35,9 @@ def run(action: Callable[[], Any], *, as_json: bool = False) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 1
+    except OSError as error:
+        print(f"error: {error}; check the path, your access and the free space", file=sys.stderr)
+        return 1
     except (UserError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
+PROGRESS_SECONDS = 15
+
 log = logging.getLogger("jaxllama")
 # Losses and samples are the point of a run, so they show at any log level.
 results = logging.getLogger("jaxllama.results")
@@ -26,6 +28,15 @@ def log_to(stream: TextIO) -> None:
     log.setLevel(logging.INFO)
 
 
+@contextmanager
+def tolerated(problem: str) -> Iterator[None]:
+    """For housekeeping, whose failure is no reason to end a run."""
+    try:
+        yield
+    except OSError as error:
+        log.warning(f"{problem} ({error})")
+
+
 def set_level(name: str) -> None:
     log.setLevel(name.upper())
 
@@ -42,7 +53,11 @@ def progress(label: str, total_bytes: int) -> Iterator[Any]:
         unit="B",
         unit_scale=True,
         leave=False,
-        **({} if terminal else {"file": _LogLines(), "mininterval": 15, "maxinterval": 60, "delay": 15, "ascii": True}),
+        **(
+            {}
+            if terminal
+            else {"file": _LogLines(), "mininterval": PROGRESS_SECONDS, "delay": PROGRESS_SECONDS, "ascii": True}
+        ),
     ) as bar:
         yield bar.update
 

@@ -1,17 +1,22 @@
 """Small files on local disks and object stores, through fsspec."""
 
 import contextlib
+import functools
 import io
 import json
 import os
 import posixpath
 import shutil
 import uuid
-from typing import IO, Any
+from collections.abc import Callable
+from typing import IO, Any, ParamSpec, TypeVar
 
 import fsspec
 
 from jaxllama.common.errors import UserError
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def is_remote(path: str) -> bool:
@@ -28,21 +33,47 @@ def user_cache() -> str:
     return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jaxllama")
 
 
+def _options(protocol: str) -> dict[str, Any]:
+    if protocol not in ("http", "https"):
+        return {}
+    import aiohttp
+
+    # By default a request may take five minutes in all, and a large file is read as slowly as it is tokenized.
+    return {"client_kwargs": {"timeout": aiohttp.ClientTimeout(total=None, sock_connect=60, sock_read=300)}}
+
+
+def _raising_os_errors(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Object stores' clients have exceptions of their own for what a disk reports as OSError."""
+
+    @functools.wraps(function)
+    def translated(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        try:
+            return function(*arguments, **options)
+        except (OSError, UserError):
+            raise
+        except Exception as error:
+            raise OSError(f"{arguments[0]}: {type(error).__name__}: {error}") from error
+
+    return translated
+
+
 def filesystem(path: str) -> fsspec.AbstractFileSystem:
     if not is_remote(path):
         return fsspec.filesystem("file")
     protocol = path.partition("://")[0]
     try:
         # Other processes write to the same folders, so a cached listing would be a wrong one.
-        return fsspec.filesystem(protocol, use_listings_cache=False)
+        return fsspec.filesystem(protocol, use_listings_cache=False, **_options(protocol))
     except (ImportError, ValueError) as error:
         raise UserError(f"cannot open {path}: {error}") from error
 
 
+@_raising_os_errors
 def exists(path: str) -> bool:
     return filesystem(path).exists(path)
 
 
+@_raising_os_errors
 def sizes_in(folder: str) -> dict[str, int]:
     """The size of each entry of a folder, by name; nothing if the folder does not exist."""
     system = filesystem(folder)
@@ -69,11 +100,13 @@ def names_in(folder: str) -> list[str]:
     return sorted(sizes_in(folder))
 
 
+@_raising_os_errors
 def remove(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         filesystem(path).rm(path, recursive=True)
 
 
+@_raising_os_errors
 def move(path: str, destination: str) -> None:
     if is_remote(path):
         filesystem(path).mv(path, destination, recursive=True)
@@ -81,14 +114,17 @@ def move(path: str, destination: str) -> None:
         os.rename(path, destination)
 
 
+@_raising_os_errors
 def read_bytes(path: str, start: int | None = None, end: int | None = None) -> bytes:
-    return filesystem(path).cat_file(path, start=start, end=end)
+    exact = {"cache_type": "none"} if path.startswith("hf://") and end else {}  # or it reads 5 MiB ahead
+    return filesystem(path).cat_file(path, start=start, end=end, **exact)
 
 
 def write_bytes(path: str, content: bytes) -> None:
     write_stream(path, io.BytesIO(content))
 
 
+@_raising_os_errors
 def write_stream(path: str, content: IO[bytes]) -> None:
     """Readers see the old content or the new, never a part, even after a crash."""
     if is_remote(path):
@@ -107,6 +143,7 @@ def write_stream(path: str, content: IO[bytes]) -> None:
             os.remove(partial)
 
 
+@_raising_os_errors
 def create_new(path: str, content: bytes) -> None:
     """Raises FileExistsError for all but one of several processes that try at once."""
     if is_remote(path):

@@ -37,13 +37,16 @@ class Catalog:
     def prepare(self, workers: int = 0, share: tuple[int, int] = (0, 1)) -> bool:
         """Tokenizes this machine's share of what is missing. Returns whether everything is there now."""
         complete = True
-        for path, store in self._stores.items():
+        for index, (path, store) in enumerate(self._stores.items()):
             if not store.is_complete:
                 listing = self.listings[path]
                 log.info(
                     f"tokenizing {path}: {len(listing.text_files):,} file(s), {size(listing.size)}, into {store.folder}"
                 )
-                complete &= tokenizing.fill(store, path, workers, share)
+                machine, machines = (
+                    share  # each source starts at another machine, or the first would get all small ones
+                )
+                complete &= tokenizing.fill(store, path, workers, ((machine - index) % machines, machines))
         return complete
 
     def open(self, path: str) -> Corpus:

@@ -27,12 +27,17 @@ class Corpus(Protocol):
 
 
 class ShardedCorpus:
-    def __init__(self, shards: Sequence[Shard], fingerprint: str, vocab_size: int) -> None:
+    def __init__(
+        self, shards: Sequence[Shard], fingerprint: str, vocab_size: int, continued: Sequence[Sequence[int]] = ()
+    ) -> None:
+        """`continued` has the start and stop of each run of sequences that go on with the document before them."""
         self._shards = [shard for shard in shards if shard.documents]
-        self._first_documents = [0, *itertools.accumulate(shard.documents for shard in self._shards)]
+        self._first_sequences = [0, *itertools.accumulate(shard.documents for shard in self._shards)]
         self._first_tokens = [0, *itertools.accumulate(shard.tokens for shard in self._shards)]
         self._vocab_size = vocab_size
-        self.documents, self.tokens = self._first_documents[-1], self._first_tokens[-1]
+        self._joined = [0, *itertools.accumulate(stop - start for start, stop in continued)]
+        self._after_joined = [start - joined for (start, _), joined in zip(continued, self._joined, strict=False)]
+        self.documents, self.tokens = self._first_sequences[-1] - self._joined[-1], self._first_tokens[-1]
         self.fingerprint = fingerprint
 
     @classmethod
@@ -47,8 +52,9 @@ class ShardedCorpus:
     def document_start(self, document: int) -> int:
         if document == self.documents:
             return self.tokens
-        index = bisect.bisect_right(self._first_documents, document) - 1
-        return self._first_tokens[index] + self._shards[index].document_start(document - self._first_documents[index])
+        sequence = document + self._joined[bisect.bisect_right(self._after_joined, document)]
+        index = bisect.bisect_right(self._first_sequences, sequence) - 1
+        return self._first_tokens[index] + self._shards[index].document_start(sequence - self._first_sequences[index])
 
     def document_lengths(self) -> np.ndarray:
         return np.concatenate([np.empty(0, np.int32), *(shard.document_lengths() for shard in self._shards)])

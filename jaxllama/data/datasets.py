@@ -87,7 +87,7 @@ def _document_marks(catalog: Catalog, path: str, corpus: Corpus) -> DocumentMark
         f"data.mask_documents finds documents by their EOS or BOS token, and those of {path} have neither; "
         "set data.add_eos=True, or make a Megatron dataset again with --append-eod",
     )
-    return DocumentMarks(tokenizer.eos_id if closed else None, tokenizer.bos_id)
+    return DocumentMarks(tokenizer.eos_id if closed else None, tokenizer.bos_id if opened else None)
 
 
 def _mix(group: list[Source], parts: list[Rows], seed: int) -> Mixture:

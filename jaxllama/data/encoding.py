@@ -23,14 +23,18 @@ _PRIME, _BASE = 2**127 - 1, 0x6A09E667F3BCC908B2FB1366EA957D3E
 class Tally:
     """What a run of documents amounts to. Tallies add up to the same result however the run was cut."""
 
-    documents: int = 0
+    documents: int = 0  # each passage of a large text file counts
     tokens: int = 0
     empty: int = 0
     bad: int = 0
     first_bad: str = ""
     content: int = 0  # a polynomial in the hashes of the documents' ids
+    continued: Sequence[Sequence[int]] = ()  # the start and stop of each run of passages that continue a document
 
     def __add__(self, later: "Tally") -> "Tally":
+        continued = list(self.continued)
+        for start, stop in ((start + self.documents, stop + self.documents) for start, stop in later.continued):
+            continued.append((continued.pop()[0] if continued and continued[-1][1] == start else start, stop))
         return Tally(
             self.documents + later.documents,
             self.tokens + later.tokens,
@@ -38,6 +42,7 @@ class Tally:
             self.bad + later.bad,
             self.first_bad or later.first_bad,
             (self.content * pow(_BASE, later.documents, _PRIME) + later.content) % _PRIME,
+            continued,
         )
 
 
@@ -122,7 +127,8 @@ class Encoder:
 
     def encode(self, chunk: Chunk) -> Encoded:
         items, skipped = self.items(chunk)
-        return self._pack(self.documents(items), skipped)
+        continued = [(i, i + 1) for i, item in enumerate(items) if isinstance(item, Passage) and not item.first]
+        return self._pack(self.documents(items), dataclasses.replace(skipped, continued=continued))
 
     def _framed(self, ids: Sequence[int] | np.ndarray, bos: bool, eos: bool) -> np.ndarray:
         document = np.empty(bos + len(ids) + eos, "<i4")

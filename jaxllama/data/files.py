@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxllama.common import paths
-from jaxllama.common.errors import UserError, require
+from jaxllama.common.errors import RunError, UserError, require
 
 # What object stores and web servers call the field that changes when a file does.
 _VERSION_FIELDS = ("mtime", "generation", "ETag", "etag", "LastModified", "blob_id", "Last-Modified", "Content-MD5")
@@ -36,7 +36,7 @@ def reaching(path: str) -> Iterator[None]:
     """Each file system has exceptions of its own, with no common base."""
     try:
         yield
-    except UserError:
+    except (UserError, RunError):
         raise
     except Exception as error:
         raise UserError(
@@ -75,24 +75,38 @@ def _find_local(path: str) -> dict[str, File]:
     return {name: _file(name, {"islink": True}) for name in found}
 
 
-def _find_remote(path: str) -> dict[str, File]:
+def _find_on_web(path: str) -> dict[str, File]:
+    """A listing page gives neither sizes nor times, so each file is asked for its own."""
     system = paths.filesystem(path)
-    if path.startswith("http") and "*" not in path:
-        return {path: _file(path, system.info(path))} if system.exists(path) else {}
+    names = system.glob(path) if "*" in path else [path] * system.exists(path)
+    details = {name: system.info(name) for name in names if "*" not in path or not name.endswith("/")}
+    for name, info in details.items():
+        is_page = info.get("mimetype") == "text/html" and not re.search(r"\.html?(\?|$)", name, re.IGNORECASE)
+        require(
+            not is_page, f"{name} is a web page and not a data file; link to the file, or use a glob such as *.jsonl"
+        )
+    return {name: _file(name, info) for name, info in details.items()}
+
+
+def _find_in_bucket(path: str) -> dict[str, File]:
+    system, protocol = paths.filesystem(path), path.partition("://")[0]
+    root = system._strip_protocol(path)
+    listing: dict[str, Any] = {}
     if glob.has_magic(path):
-        listing = system.glob(path, detail=True)
-    else:
-        root = system._strip_protocol(path)
-        listing = {n: info for n, info in system.find(path, detail=True).items() if not _is_hidden(n[len(root) :])}
-    protocol = path.partition("://")[0]
-    named = {name if "://" in name else f"{protocol}://{name.lstrip('/')}": info for name, info in listing.items()}
-    return {name: _file(name, info) for name, info in named.items() if info["type"] == "file"}
+        root = root[: re.split(r"[*?[]", root)[0].rfind("/")]
+    for name, info in (system.glob(path, detail=True) if glob.has_magic(path) else {path: {"type": ""}}).items():
+        listing |= {name: info} if info["type"] == "file" else system.find(name, detail=True)
+    # A name that ends in a slash only stands for a folder.
+    kept = {
+        name: info for name, info in listing.items() if not name.endswith("/") and not _is_hidden(name[len(root) :])
+    }
+    return {(url := f"{protocol}://{name.lstrip('/')}"): _file(url, info) for name, info in kept.items()}
 
 
 def find(path: str) -> list[File]:
     """The files of a file name, glob, folder or Megatron prefix, in the order of their paths."""
     path = paths.absolute(path)
-    search = _find_remote if paths.is_remote(path) else _find_local
+    search = _find_local if not paths.is_remote(path) else _find_on_web if path.startswith("http") else _find_in_bucket
     with reaching(path):
         found = search(path) or search(f"{path}.bin") or search(f"{path}.BIN")
     hint = ", and that a comma separates entries" if re.search(r"\s", path) else ""

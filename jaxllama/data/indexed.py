@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxllama.common import paths
 from jaxllama.common.console import log
-from jaxllama.common.errors import UserError, require
+from jaxllama.common.errors import RunError, UserError, require
 from jaxllama.data.files import reaching
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -20,7 +20,7 @@ _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 _FLOAT_CODES = (6, 7)
-_RETRY_SECONDS = (0.1, 1, 4, 15)
+_RETRY_SECONDS = (0.1, 1, 4, 15, 40, 60, 60, 120)
 _SAMPLES, _SAMPLE_LENGTH = 4, 4096  # how much of a foreign dataset is checked and fingerprinted
 
 
@@ -38,15 +38,19 @@ def index_bytes(lengths: np.ndarray, dtype: str) -> bytes:
 
 def _read_range(path: str, start: int, end: int) -> bytes:
     """A run makes a billion of these requests, and one that fails should not end it."""
-    for pause in _RETRY_SECONDS if paths.is_remote(path) else ():
+    pauses = list(_RETRY_SECONDS) if paths.is_remote(path) else []
+    while True:
         try:
             return paths.read_bytes(path, start, end)
         except (FileNotFoundError, PermissionError):
             raise
-        except Exception as error:
-            log.warning(f"reading {path} failed ({error}); trying again in {pause} s")
-            time.sleep(pause)
-    return paths.read_bytes(path, start, end)
+        except OSError as error:
+            if not pauses:
+                raise RunError(
+                    f"cannot read {path} ({error}); when the storage is back, run the command again"
+                ) from error
+            log.warning(f"reading {path} failed ({error}); trying again in {pauses[0]} s")
+            time.sleep(pauses.pop(0))
 
 
 def _read_array(path: str, dtype: str, offset: int, count: int) -> np.ndarray:
@@ -82,7 +86,7 @@ class Shard:
             for path in (index, data):
                 require(paths.exists(path), f"{path} is missing; a Megatron dataset needs both its .bin and its .idx")
             index_size, data_size = (paths.filesystem(path).size(path) for path in (index, data))
-            header = paths.read_bytes(index, 0, _HEADER.size) if index_size else b""
+            header = _read_array(index, "uint8", 0, min(index_size, _HEADER.size)).tobytes()
         remake = "make it again with Megatron's preprocess_data.py, as --dataset-impl mmap"
         require(not header.startswith(b"TNTIDX"), f"{index} has the old TNTIDX format; {remake}")
         require(len(header) == _HEADER.size and header.startswith(_MAGIC), f"{index} is not a Megatron index; {remake}")

@@ -1,23 +1,16 @@
 """What a source's path names: files to tokenize, Megatron datasets, or `synthetic`."""
 
-import posixpath
-import re
 from dataclasses import dataclass
 
 from jaxllama.common import paths
-from jaxllama.common.console import log
-from jaxllama.common.errors import UserError, require
+from jaxllama.common.errors import UserError
 from jaxllama.data import examples, files, sources
 from jaxllama.data.files import File
-from jaxllama.data.readers import formats, tfds
+from jaxllama.data.folder_layouts import data_files, is_indexed
+from jaxllama.data.readers import tfds
 from jaxllama.data.settings import DataSettings
 
 SYNTHETIC = "synthetic"
-
-# What comes with a download or a Spark job, and is not part of the data.
-_SIDECAR = re.compile(
-    r"(readme|licen[sc]e|citation)(\.(md|txt|rst|cff))?|_.*|.*\.(md5|sha\d*|crc)|dataset_infos?\.json", re.I
-)
 
 
 @dataclass(frozen=True)
@@ -35,8 +28,8 @@ class Listing:
         t0 = [f"{paths.absolute(path)}{suffix}.bin" for suffix in examples.T0_SUFFIXES]
         if paired and any(map(paths.exists, t0)):
             return cls(path, (), tuple(map(_pair, t0)))
-        found = _without_sidecars(path, _saved_dataset(path, files.find(path)))
-        indexed, others = [f for f in found if _is_indexed(f)], [f for f in found if not _is_indexed(f)]
+        found = data_files(path, files.find(path))
+        indexed, others = [f for f in found if is_indexed(f)], [f for f in found if not is_indexed(f)]
         if indexed and others:
             raise UserError(
                 f"{path} holds both Megatron files ({indexed[0].name}) and others ({others[0].name}); "
@@ -66,47 +59,6 @@ def list_sources(settings: DataSettings) -> dict[str, Listing]:
     return listings
 
 
-def _is_indexed(file: File) -> bool:
-    return file.name.lower().endswith((".bin", ".idx"))
-
-
 def _pair(path: str) -> tuple[str, str]:
     prefix, suffix = path[:-4], path[-4:]
     return (f"{prefix}.BIN", f"{prefix}.IDX") if suffix.isupper() else (f"{prefix}.bin", f"{prefix}.idx")
-
-
-def _saved_dataset(path: str, found: list[File]) -> list[File]:
-    """In a folder that a library saved, the library's own files say what the data is."""
-    named = {
-        name: [file for file in found if file.name == name]
-        for name in ("dataset_info.json", "state.json", "features.json")
-    }
-    if not named["dataset_info.json"]:
-        return found
-    if named["features.json"]:
-        raise UserError(
-            f"{path} holds a TensorFlow dataset; write tfds:{posixpath.dirname(named['features.json'][0].path)}"
-        )
-    folders = [posixpath.dirname(file.path) for file in named["state.json"]]
-    if not folders:
-        return found
-    require(
-        len(folders) == 1, f"{path} holds several splits, which should not be mixed; name one: {', '.join(folders)}"
-    )
-    # The folder may also hold the caches of `map` and `filter`, which repeat the rows.
-    wanted = [
-        f"{folders[0]}/{entry['filename']}" for entry in paths.read_json(f"{folders[0]}/state.json")["_data_files"]
-    ]
-    present = {file.path: file for file in found}
-    for name in wanted:
-        require(name in present, f"{name} is missing; copy or save the dataset again")
-    return [present[name] for name in wanted]
-
-
-def _without_sidecars(path: str, found: list[File]) -> list[File]:
-    sidecars = [f for f in found if _SIDECAR.fullmatch(f.name) and not (f.name.startswith("_") and "." in f.name)]
-    data = [file for file in found if file not in sidecars] if sidecars else found
-    if not sidecars or not any(formats.holds_records(f) or _is_indexed(f) or f.name.startswith("part-") for f in data):
-        return found
-    log.info(f"{path}: leaving out {', '.join(sorted({file.name for file in sidecars})[:10])}")
-    return data

@@ -14,11 +14,13 @@ class DocumentMarks:
     """The ids that close or open a document. Text never gives them, even where it spells them."""
 
     eos_id: int | None
-    bos_id: int | None
+    bos_id: int | None  # if documents have one
 
     def starts(self, inputs: np.ndarray) -> np.ndarray:
         """Where a document begins. An EOS belongs to the one that it closes."""
         starts = inputs == self.bos_id if self.eos_id is None else np.roll(inputs == self.eos_id, 1)
+        if self.eos_id == self.bos_id:  # one id closes a document and then opens the next
+            starts &= inputs == self.bos_id
         starts[0] = True
         return starts
 

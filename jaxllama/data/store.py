@@ -128,4 +128,4 @@ def open_store(folder: str, vocab_size: int) -> tuple[ShardedCorpus, Tally]:
         )
         shards.append(Shard(f"{folder}/{name}.bin", f"{folder}/{name}.idx", manifest["dtype"], documents, tokens))
     tally = Tally(**manifest["tally"])
-    return ShardedCorpus(shards, f"{tally.content:032x}", vocab_size), tally
+    return ShardedCorpus(shards, f"{tally.content:032x}", vocab_size, tally.continued), tally

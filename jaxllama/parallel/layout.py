@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxllama.common.errors import require
 from jaxllama.parallel.settings import MeshSettings
 
 Axes = tuple[str | None, ...]
@@ -46,6 +48,20 @@ def constrain(activation: jax.Array, *axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(activation, compute_spec(*axes)) if is_sharded() else activation
 
 
+def _device_grid(sizes: dict[str, int], devices: Sequence[jax.Device]) -> np.ndarray:
+    slices = len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
+    if slices == 1:
+        return mesh_utils.create_device_mesh(tuple(sizes.values()), devices, allow_split_physical_axes=True)
+    # The network between slices is slow, and `data` needs it only once a step.
+    require(
+        sizes["data"] % slices == 0,
+        f"only mesh.data may cross the {slices} TPU slices, but it is {sizes['data']}; set mesh.data={slices}",
+    )
+    across = [slices if axis == "data" else 1 for axis in sizes]
+    within = [size // count for size, count in zip(sizes.values(), across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
+
+
 @dataclass(frozen=True)
 class Layout:
     mesh: Mesh
@@ -53,7 +69,7 @@ class Layout:
     @classmethod
     def create(cls, settings: MeshSettings, devices: Sequence[jax.Device]) -> "Layout":
         sizes = settings.sizes(len(devices))
-        grid = mesh_utils.create_device_mesh(tuple(sizes.values()), devices, allow_split_physical_axes=True)
+        grid = _device_grid(sizes, devices)
         return cls(Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes)))
 
     def __str__(self) -> str:

@@ -7,14 +7,18 @@ import contextlib
 import itertools
 import json
 import os
+import re
+import signal
+import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
 
 from jaxllama.common.errors import RunError, UserError
+from jaxllama.common.signals import Interrupted, Signals
 from jaxllama.parallel import clusters
 from jaxllama.parallel.settings import DistributedSettings
 
@@ -24,6 +28,7 @@ Result = TypeVar("Result")
 _GRACE_SECONDS = 5
 _HEARTBEAT_TIMEOUT_SECONDS = 30
 
+_SIGNAL_KEY = "jaxllama/signal"
 _rounds = itertools.count()
 
 
@@ -33,6 +38,8 @@ def start(settings: DistributedSettings) -> str | None:
     if cluster is None or jax.distributed.is_initialized():
         return None
     name, arguments = cluster
+    if settings.coordinator and settings.process_id == 0:
+        _check_port_is_free(settings.coordinator)
     # That service would take SIGTERM from our handler, and stops ten or twenty steps late.
     jax.config.update("jax_enable_preemption_service", False)
     try:
@@ -43,6 +50,16 @@ def start(settings: DistributedSettings) -> str | None:
             "Set distributed.coordinator, distributed.num_processes and distributed.process_id."
         ) from error
     return name
+
+
+def _check_port_is_free(coordinator: str) -> None:
+    """JAX would crash with a segmentation fault."""
+    try:
+        socket.create_server(("127.0.0.1", int(coordinator.rpartition(":")[2]))).close()
+    except (OSError, OverflowError) as error:
+        raise UserError(
+            f"distributed.coordinator={coordinator} cannot be used ({error}); choose another port"
+        ) from error
 
 
 def is_leader() -> bool:
@@ -58,7 +75,7 @@ def _coordinator() -> Any:
 def _receive(key: str) -> Any:
     while True:  # short waits, because Python handles signals only between them
         try:
-            return json.loads(_coordinator().blocking_key_value_get(key, 5000))
+            return json.loads(_coordinator().blocking_key_value_get(key, 1000))
         except jax.errors.JaxRuntimeError as error:
             if "DEADLINE_EXCEEDED" not in str(error):
                 raise
@@ -89,6 +106,43 @@ def on_leader(action: Callable[[], Result]) -> Result:
     if failure:
         raise (UserError if failure == "user" else RunError)(result)
     return result
+
+
+def has_lost_a_peer(error: BaseException) -> bool:
+    signs = "Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|CANCELLED|ABORTED|[Cc]oordination service"
+    is_from_jax = isinstance(error, jax.errors.JaxRuntimeError)
+    return is_from_jax and jax.distributed.is_initialized() and bool(re.search(signs, str(error)))
+
+
+@contextlib.contextmanager
+def interruptible(signals: Signals) -> Iterator[None]:
+    """A signal to any process raises `Interrupted` in all of them, wherever each has got to."""
+    global _rounds
+    done, interrupted = threading.Event(), False
+
+    def relay() -> None:
+        while not done.wait(0.5):
+            if signals.received:
+                _coordinator().key_value_set(_SIGNAL_KEY, "1", allow_overwrite=True)
+                return
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # not set
+                _coordinator().key_value_try_get(_SIGNAL_KEY)
+                signal.raise_signal(signal.SIGTERM)
+
+    if jax.process_count() > 1:
+        threading.Thread(target=relay, daemon=True, name="signals").start()
+    rounds_after = itertools.count(next(_rounds) + 10**6)
+    try:
+        try:
+            with signals.interrupting():
+                yield
+        except Interrupted:
+            interrupted = True
+        _rounds = rounds_after  # each may have left at another message
+        if any(gather(interrupted)):
+            raise Interrupted
+    finally:
+        done.set()
 
 
 def exit_now(status: int) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import jax
 
 from jaxllama.common import console
-from jaxllama.common.errors import require
+from jaxllama.common.errors import UserError, require
+from jaxllama.config import schema
 from jaxllama.config.folders import with_folders
 from jaxllama.config.schema import Config
 from jaxllama.data.tokenizers import loading
@@ -14,6 +15,9 @@ from jaxllama.parallel import processes, runtime
 from jaxllama.parallel.layout import Layout
 from jaxllama.training import memory
 from jaxllama.training.engine import Engine
+
+# Paths are compared by what is found there.
+_HOST_KEYS = ("distributed.", "run_dir", "data.train", "data.valid", "data.test", "data.cache_dir", "data.tokenizer")
 
 
 def start_runtime(config: Config) -> Config:
@@ -23,9 +27,21 @@ def start_runtime(config: Config) -> Config:
     console.set_level(config.log.level if processes.is_leader() else config.log.replica_level)
     if cluster:
         console.log.info(f"joined {jax.process_count()} processes through {cluster}")
+    _check_hosts_agree(config)
     config = with_folders(config, jax.process_count() > 1)
     runtime.cache_compilations(config.data.cache_dir)
     return config
+
+
+def _check_hosts_agree(config: Config) -> None:
+    """Each host applies its own settings to its own shards, so one stale file would ruin the run without an error."""
+    flat = schema.flatten(schema.to_dict(config))
+    views = processes.gather({key: repr(value) for key, value in flat.items() if not key.startswith(_HOST_KEYS)})
+    for index, view in enumerate(views):
+        for key in (key for key in view if view[key] != views[0].get(key)):
+            raise UserError(
+                f"{key} is {views[0].get(key)} on process 0 and {view[key]} on process {index}; use one config"
+            )
 
 
 def with_vocab_size(config: Config, tokenizer_size: int) -> Config:

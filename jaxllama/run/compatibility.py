@@ -102,9 +102,9 @@ def _check_skips(saved: Config, now: Config, step: int) -> None:
 
 
 def _moves_learning_rate(old: Schedule, new: Schedule) -> bool:
-    """Moving the end of the decay shows most at the last step that both schedules have."""
-    last = min(old.last_step, new.last_step)
-    return old.learning_rate(last) != new.learning_rate(last)
+    decays = old.optimizer.schedule != "constant"
+    past_warmup = getattr(old.position(old.last_step - 1), old.optimizer.schedule_unit) > old.warmup_end
+    return decays and past_warmup and old.decay_end != new.decay_end
 
 
 def check_fork(record: dict[str, Any], now: Config) -> None:

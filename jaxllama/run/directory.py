@@ -21,8 +21,15 @@ _VISIBLE_SECONDS = 10  # a network file system may take a moment to show a new f
 
 
 def check_config_version(run_dir: str) -> None:
-    if paths.exists(path := f"{run_dir}/config.json"):
-        formats.unstamp("config", paths.read_json(path), path)
+    if not paths.exists(path := f"{run_dir}/config.json"):
+        return
+    try:
+        stored = paths.read_json(path)
+    except UserError:
+        if StepFolders(run_dir).steps():  # each checkpoint has its own copy
+            return
+        raise
+    formats.unstamp("config", stored, path)
 
 
 class RunDirectory:

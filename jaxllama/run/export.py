@@ -9,6 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from safetensors import SafetensorError
 
 from jaxllama.checkpoint.folders import Damaged, StepFolders
 from jaxllama.checkpoint.slices import read_slices
@@ -62,7 +63,7 @@ def _whole_or_nothing(out: str) -> Iterator[str]:
         os.makedirs(partial)
         yield partial
         os.rename(partial, out)
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {out} ({error}); make room or choose another --out") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)

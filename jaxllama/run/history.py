@@ -22,6 +22,8 @@ from jaxllama.training.step import TrainState
 
 Record = dict[str, Any]
 
+_RESHUFFLING_KEYS = ("seed", "data.seq_len", "data.split", "data.add_bos", "data.add_eos")
+
 
 @dataclass(frozen=True)
 class Course:
@@ -56,6 +58,8 @@ class History:
         self.is_fork = self.run_dir != directory.path
         self._folders = StepFolders(self.run_dir)
         self._damage: dict[int, str] = {}
+        for step in processes.on_leader(lambda: _lost_commits(directory)):
+            self._note_damage(step, "it was saved, but the file that marks it as complete is missing")
         self.record: Record | None = self._next_record() if self._steps else None
 
     @property
@@ -98,6 +102,9 @@ class History:
                 return Course(compatibility.schedule_of(config, origin), continued)
         if not self.is_fork:
             raise compatibility.refusal(self.run_dir, self.step, self._data_change(config, mixture))
+        assert self.config
+        if changes := compatibility.differences(self.config, config, lambda key: key in _RESHUFFLING_KEYS):
+            log.warning(f"{changes}, so the rows are new ones, and some hold text that was trained on before the fork")
         return Course(
             compatibility.schedule_of(config, origin), mixture.starting_at(Origin(position.row, data["taken"]))
         )
@@ -128,6 +135,8 @@ class History:
                 continue
             self.check(config)
             processes.on_leader(self._set_damage_aside)
+            if (last_saved := self._directory.saved_step) > self.step and last_saved not in self._damage:
+                log.warning(f"step {last_saved} was saved, but is no longer in {self._folders.root}")
             log.info(f"{'forking' if self.is_fork else 'resuming'} from {self._folders.path(self.step)}")
             state = saving.from_groups(groups, abstract)
             return state._replace(loss_scale=engine.initial_scale()) if fresh_scale else state
@@ -137,6 +146,11 @@ class History:
     def _set_damage_aside(self) -> None:
         for step in self._damage:
             log.warning(f"moved the damaged step {step} to {self._folders.set_aside(step)}")
+
+
+def _lost_commits(directory: RunDirectory) -> list[int]:
+    """On an object store these look like unfinished saves, which would be deleted."""
+    return [step for step in directory.checkpoints.uncommitted() if step == directory.saved_step]
 
 
 def _record_or_damage(folders: StepFolders, step: int) -> Record | str:

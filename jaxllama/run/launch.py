@@ -1,6 +1,5 @@
 """One launch of `train`: everything before the first step, and the status that it leaves behind."""
 
-import contextlib
 import dataclasses
 import time
 from collections.abc import Iterator, Sequence
@@ -52,11 +51,12 @@ def train(
             with directory.claimed():
                 _stop_before_starting(config, directory, "kill_switch")
             return
-        assembly.fitting_engine(assembly.with_vocab_size(config, assembly.stated_vocab_size(config) or 1), devices)
+        # A new run that cannot fit leaves no folder behind. An old one has a status, which must say so.
+        if not processes.on_leader(directory.status):
+            _check_fit(config, devices)
         with directory.claimed(), _reporting_failure(directory):
             try:
-                # Alone, there is nothing to save yet. Among several, leaving now would strand the others.
-                with signals.interrupting() if jax.process_count() == 1 else contextlib.nullcontext():
+                with processes.interruptible(signals):  # there is nothing to save yet
                     run = _set_up(config, directory, devices, flags)
             except Interrupted:
                 _stop_before_starting(config, directory, "signal")
@@ -65,6 +65,11 @@ def train(
                 with memory.explained_out_of_memory(run.engine):
                     reason = run.run(signals, started)
                 processes.on_leader(lambda: _conclude(config, directory, reason))
+
+
+def _check_fit(config: Config, devices: Sequence[jax.Device] | None) -> None:
+    """Before any download, so with the smallest vocabulary if the tokenizer has to say."""
+    assembly.fitting_engine(assembly.with_vocab_size(config, assembly.stated_vocab_size(config) or 1), devices)
 
 
 def _set_up(
@@ -78,6 +83,7 @@ def _set_up(
         same_data = not compatibility.differences(saved, config, lambda key: key in compatibility.DATA_KEYS)
         if same_data and _says_finished(config, history, directory):
             return None
+    _check_fit(config, devices)
     catalog = inputs.open_catalog(config, history, directory, flags)
     encoder = catalog.encoder
     config = assembly.with_vocab_size(config, encoder.tokenizer.vocab_size)
@@ -147,6 +153,8 @@ def _reporting_failure(directory: RunDirectory) -> Iterator[None]:
         raise RunError(message) from error
     except Exception as error:
         explained = isinstance(error, UserError | RunError)
+        if processes.has_lost_a_peer(error):  # a preemption, or an error that its own host has recorded
+            raise RunError(f"contact with another host was lost ({error}); the same command resumes") from error
         directory.report_early_end("failed", "error", str(error) if explained else f"{type(error).__name__}: {error}")
         raise
 

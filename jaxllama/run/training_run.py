@@ -56,11 +56,11 @@ class TrainingRun:
     def run(self, signals: Signals, started: float) -> str:
         """Returns why the run stopped early, or nothing if it finished."""
         config, engine = self.config, self.engine
-        state = self.history.restore(config, engine)
-        processes.on_leader(self.directory.checkpoints.remove_unfinished)
-        self.directory.begin(config, self.history.step)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._watchdog.watching())
+            state = self.history.restore(config, engine)
+            processes.on_leader(self.directory.checkpoints.remove_unfinished)
+            self.directory.begin(config, self.history.step)
             stack.callback(self._writer.close)
             self._reporter = Reporter(self._open_writers(stack), engine, config.log.every_steps, self._last_step)
             guard = divergence_guard(config.train.max_nonfinite_steps)
@@ -83,7 +83,7 @@ class TrainingRun:
                 if finished:
                     self._show(self.directory.step, state)
                     self._evaluate(self.directory.step, state, self.data.test)
-                self._saver.finish()
+                self._saver.finish(is_last=finished)
         return "" if finished else reason
 
     def _open_writers(self, stack: contextlib.ExitStack) -> list[LineWriter]:

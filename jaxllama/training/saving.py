@@ -47,7 +47,7 @@ class Saver:
         self._record = record
         self._last_save = time.monotonic()
         self._healthy = True
-        self._unproven = False
+        self._unproven = True  # so is the checkpoint that this launch starts from
 
     def time_is_up(self) -> bool:
         return 0 < 60 * self._settings.every_minutes < time.monotonic() - self._last_save
@@ -69,7 +69,7 @@ class Saver:
         self._writer.save(step.number, to_groups(state), self._record(step))
         self._last_save, self._unproven = time.monotonic(), True
 
-    def finish(self) -> None:
-        if self._unproven and self._healthy:
+    def finish(self, *, is_last: bool) -> None:
+        if is_last and self._unproven and self._healthy:
             self._writer.prune()
         self._writer.wait()

@@ -1,9 +1,11 @@
+import os
 import re
 
 import pytest
 
 from jaxllama.common.errors import UserError
 from jaxllama.config import loading, schema
+from jaxllama.config.folders import with_folders
 
 
 def test_flags_take_the_type_of_their_key_and_derived_values_follow_them():
@@ -110,3 +112,11 @@ def test_a_wrong_config_file_is_explained(tmp_path, body, message):
 def test_options_that_do_not_go_together_are_refused_by_name(settings, message):
     with pytest.raises(UserError, match=re.escape(message)):
         schema.from_flat(settings)
+
+
+def test_the_cache_is_the_users_own_unless_hosts_must_share_it(tmp_path):
+    config = loading.load("tiny", [f"--config.run_dir={tmp_path}/run"])
+    assert with_folders(config, several_hosts=False).data.cache_dir == f"{os.environ['XDG_CACHE_HOME']}/jaxllama"
+    assert with_folders(config, several_hosts=True).data.cache_dir == f"{tmp_path}/jaxllama-cache"
+    (tmp_path / "jaxllama-cache").mkdir()
+    assert with_folders(config, several_hosts=False).data.cache_dir == f"{tmp_path}/jaxllama-cache"

@@ -134,7 +134,12 @@ def test_start_up_reports_epochs_and_warns_of_overlap(cache, ten, log_text):
 
 
 @pytest.mark.parametrize(
-    ("marks", "tokens"), [(DocumentMarks(0, 0), [5, 0, 6, 7, 0, 0, 8]), (DocumentMarks(None, 9), [5, 5, 9, 7, 7, 9, 8])]
+    ("marks", "tokens"),
+    [
+        (DocumentMarks(0, None), [5, 0, 6, 7, 0, 0, 8]),
+        (DocumentMarks(0, 0), [5, 0, 0, 7, 0, 0, 8]),
+        (DocumentMarks(None, 9), [5, 5, 9, 7, 7, 9, 8]),
+    ],
 )
 def test_documents_get_their_own_segments_and_positions(marks, tokens):
     row = Causal(6, marks).row(np.array(tokens))

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import os
 import random
 
 import pyarrow
@@ -13,7 +14,8 @@ import pytest
 import zstandard
 
 from jaxllama.common.errors import UserError
-from jaxllama.data.readers import delimited, json_files, records, text
+from jaxllama.data import files
+from jaxllama.data.readers import delimited, formats, json_files, records, text
 from jaxllama.data.tokenizers import loading
 from tests.data.corpora import corpus_of, texts_of
 
@@ -77,6 +79,10 @@ SAME_DOCUMENTS = {
     "semicolons.CSV": "\ufeffsep=;\r\n" + table(";").replace("text", " Text", 1),
     "titled.csv": "Corpus export, 2026\n,\n\n" + table(quoting=csv.QUOTE_ALL) + "\n,\n",
     "excel.tsv": table("\t").encode("utf-16"),
+    "spaced.csv": "id, text\n"
+    + "".join('{}, "{}"\n'.format(i, value.replace('"', '""')) for i, value in enumerate(TEXTS)),
+    "titled-like-the-field.csv": "Text\n" + table(),
+    "a.csv-00000-of-00002": table(),
     "a.csv.gz": gzip.compress(table().encode()),
     "a.parquet": arrow(pyarrow.parquet.write_table, row_group_size=2),
     "binary.PARQUET": arrow(pyarrow.parquet.write_table, [{"TEXT": value.encode()} for value in TEXTS]),
@@ -110,7 +116,7 @@ def test_a_large_text_file_comes_in_passages_that_join_up(tmp_path, cache, monke
     monkeypatch.setattr(text, "_PASSAGE_CHARACTERS", 100)
     corpus = corpus_of(cache, save(tmp_path, "a.txt", content), tokenizer=tokenizer, add_bos=True)
     used = loading.load("bytes" if tokenizer == "bytes" else str(next(cache.glob("tokenizers/*"))))
-    assert corpus.documents > 100
+    assert corpus.documents == 1 and len(corpus.document_lengths()) > 100
     assert used.decode_with_marks(corpus.read(0, corpus.tokens).tolist()) == f"<bos>{content}<eos>"
 
 
@@ -144,13 +150,15 @@ SKIPPABLE = {
     "list.jsonl": (GOOD + "[1]\n" + GOOD, r"line 2: it is a JSON list"),
     "latin1.jsonl": ((GOOD + '{"text": "é"}\n' + GOOD).encode("latin-1"), r"line 2: the text is not UTF-8"),
     "surrogate.jsonl": (GOOD + '{"text": "\\ud83d"}\n' + GOOD, r"line 2: the text holds half a character"),
-    "deep.jsonl": (GOOD + '{"a":' * 190 + "\n" + GOOD, r"line 2: it is not valid JSON"),
+    "deep.jsonl": (GOOD + "[" * 999 + "\n" + GOOD, r"line 2: it is not valid JSON"),
     "huge.jsonl": (
         GOOD + json.dumps({"text": "x" * 2000}) + "\n" + GOOD,
         r"line 2: the record is over the limit of 64 MiB",
     ),
     "field.json": ('[{"text": "good"},\n{"a": 1},\n"good"]', r"line 2: there is no field 'text'"),
     "ragged.csv": ('id,text\n1,"good"\n2,a, b\n3,good\n', r"line 3: it has 3 cells, and the header 2"),
+    "short.csv": ("text,id\ngood,1\nbroken\ngood,3\n", r"line 3: it has 1 cells, and the header 2"),
+    "part-00001": (GOOD + '{"content": "x"}\n' + GOOD, r"line 2: there is no field 'text'"),
     "quote.csv": ('id,text\n1,good\n2,"a" b\n3,good\n', r"line 3: the row is malformed"),
     "latin1.csv": ("id,text\n1,good\n2,é\n3,good\n".encode("latin-1"), r"line 3: the text is not UTF-8"),
 }
@@ -188,6 +196,7 @@ UNREADABLE = {
         "My corpus\nid;body\n1;x\n",
         ", line 2: there is no field 'text'; the fields present are 'id', 'body'",
     ),
+    "row-like-a-header.csv": ("id,type,body\n1,text,Hello\n2,image,x\n", ", line 1: there is no field 'text'"),
     "unclosed.csv": ('id,text\n1,"a\n2,b\n3,c\n', ", line 2: the row is malformed"),
     "twice.csv": ("text,text\na,b\n", ", line 1: two columns"),
 }
@@ -236,3 +245,34 @@ def test_a_folder_saved_by_hugging_face_datasets_gives_only_its_own_rows(tmp_pat
     assert texts_of(cache, tmp_path / "saved" / "train") == TEXTS
     with pytest.raises(UserError, match=r"several splits.*saved/test, .*saved/train"):
         texts_of(cache, tmp_path / "saved")
+
+
+def test_text_files_in_passages_stay_whole_documents_and_lose_only_a_bad_passage(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(text, "_PASSAGE_CHARACTERS", 8)
+    monkeypatch.setattr("jaxllama.data.store.SHARD_BYTES", 100)
+    texts = ["one\n" * 30, "two", "three\n" * 9, "four\n" * 4, "five"]
+    for index, content in enumerate([*texts, b"before\n" * 2 + b"\xff oops\n" + b"after.\n" * 2]):
+        save(tmp_path, f"{index}.txt", content)
+    assert texts_of(cache, tmp_path, skip_bad_records=True) == [*texts, "before\n" * 2, "after.\n" * 2]
+
+
+def test_a_saved_dataset_hides_no_neighbour_and_the_librarys_cache_mixes_no_splits(tmp_path, cache, log_text):
+    import datasets
+
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "corpus" / "wiki")
+    save(tmp_path, "corpus/web.jsonl", GOOD)
+    assert texts_of(cache, tmp_path / "corpus") == ["good", *TEXTS]
+    assert "several kinds of file, and all are read (1 .jsonl, 1 .arrow)" in log_text()
+    for name in ("dataset_info.json", "json-train-00000-of-00001.arrow", "cache-1.arrow"):
+        save(tmp_path, f"built/{name}", STREAM)
+    assert texts_of(cache, tmp_path / "built") == TEXTS
+    save(tmp_path, "built/json-test.arrow", STREAM)
+    with pytest.raises(UserError, match=r"several splits.*json-test\*\.arrow"):
+        texts_of(cache, tmp_path / "built")
+
+
+def test_a_record_past_the_real_limit_is_refused_without_reading_on(tmp_path):
+    path, read = save(tmp_path, "a.jsonl", b'{"text": "'), []
+    os.truncate(path, 2**36)
+    record = next(formats.read(files.find(str(path))[0], None, read.append))
+    assert (str(record.content), sum(read) < 70 * 2**20) == (records.TOO_LARGE, True)

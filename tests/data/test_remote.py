@@ -12,6 +12,7 @@ import pytest
 
 from benchmarks.slow_server import serving
 from jaxllama.common import paths
+from jaxllama.common.errors import UserError
 from jaxllama.data.loader import Loader, prefetch
 from tests import support
 from tests.data.corpora import build, texts_of
@@ -25,6 +26,11 @@ def test_files_are_read_from_a_web_server(tmp_path, cache):
     with serving(tmp_path) as server:
         assert texts_of(cache, f"{server.url}/a.jsonl.gz?download=true") == TEXTS
         assert texts_of(cache, f"{server.url}/b.parquet") == TEXTS
+        for count in (3, 4):
+            support.write_jsonl(tmp_path / "c.jsonl", TEXTS[:count])
+            assert texts_of(cache, f"{server.url}/*.jsonl") == TEXTS[:count]
+        with pytest.raises(UserError, match="is a web page"):
+            texts_of(cache, f"{server.url}/")
 
 
 def test_an_object_store_serves_globs_and_folders_and_holds_the_cache(tmp_path):
@@ -33,7 +39,8 @@ def test_an_object_store_serves_globs_and_folders_and_holds_the_cache(tmp_path):
         paths.write_bytes(
             f"{bucket}/data/{index}.jsonl", support.write_jsonl(tmp_path / "a", TEXTS[index::2]).read_bytes()
         )
-    for source in (f"{bucket}/data", f"{bucket}/data/*.jsonl"):
+    paths.write_bytes(f"{bucket}/data/.hidden.jsonl", b'{"text": "no"}')
+    for source in (f"{bucket}/data", f"{bucket}/data/*.jsonl", f"{bucket}/d*"):
         assert texts_of(f"{bucket}/cache", source) == TEXTS[::2] + TEXTS[1::2]
 
 

@@ -36,14 +36,18 @@ def encoded(monkeypatch):
     return counts
 
 
-def test_the_store_is_the_same_for_any_number_of_workers_and_machines(folder, cache, encoded):
+def test_the_store_is_the_same_for_any_number_of_workers_and_machines(folder, cache, encoded, monkeypatch):
     assert texts_of(cache / "alone", folder) == TEXTS
     encoded.clear()
-    prepared(settings_for(cache / "workers", folder), workers=3)
+    monkeypatch.setattr(tokenizing, "_WORKERS_PER_READER", 1)
+    monkeypatch.setattr(tokenizing, "_SMALL_BYTES", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr("loky.cpu_count", lambda: 3)
+        prepared(settings_for(cache / "workers", folder))
     assert not encoded
     shares = []
     for machine in (2, 0, 1):
-        assert catalog_of(settings_for(cache / "machines", folder)).prepare(share=(machine, 3)) == (machine == 1)
+        assert catalog_of(settings_for(cache / "machines", folder)).prepare(1, (machine, 3)) == (machine == 1)
         shares.append(sum(encoded) - sum(shares))
     assert sum(shares) == 400 and min(shares) > 90
     assert (
@@ -86,7 +90,15 @@ def test_a_store_is_reused_only_while_nothing_has_changed(tmp_path, cache, encod
     support.write_jsonl(path, ["two"])
     os.utime(path, (before.st_atime, before.st_mtime + 1))
     assert texts_of(cache, path) == ["two"]
-    assert corpus_of(cache, path, add_eos=False).tokens == 3
+    support.write_jsonl(path, ["three"])
+    os.utime(path, (before.st_atime, before.st_mtime + 1))
+    assert [corpus_of(cache, path, **options).tokens for options in ({}, {"add_eos": False}, {"add_bos": True})] == [
+        6,
+        5,
+        7,
+    ]
+    with pytest.raises(UserError, match="no field 'body'"):
+        corpus_of(cache, path, text_field="body")
 
 
 def test_a_tokenizer_that_changes_in_place_gets_a_new_store(tmp_path, cache, corpus):

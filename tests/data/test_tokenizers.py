@@ -49,7 +49,13 @@ def byte_level(folder):
     return folder
 
 
+def unigram_json(folder):
+    default_sentencepiece(folder).to_hugging_face().save(str(folder / "tokenizer.json"))
+    return loading.load(str(folder / "tokenizer.json"))
+
+
 KINDS = {
+    "unigram-json": unigram_json,
     "bytes": lambda folder: loading.load("bytes"),
     "trained": lambda folder: sentence_piece.train([CODE], 600),
     "unigram-nfkc": default_sentencepiece,

@@ -56,7 +56,7 @@ def test_the_embedding_norm_is_a_layer_norm():
     [("xavier_uniform", 5120, 0.0340207 / 3**0.5, 0.0340207), ("xavier_normal", 5120, (2 / 5184) ** 0.5, None)],
 )
 def test_stable_embeddings_are_initialized_as_in_the_originals(init, vocab, std, bound):
-    _, weights = initialized(embedding_init=init, vocab_size=vocab, hidden_size=64, num_heads=2)
+    _, weights = initialized(embedding_init=init, vocab_size=vocab, hidden_size=64, num_heads=2, num_kv_heads=2)
     assert float(weights["embedding"].std()) == pytest.approx(std, rel=0.01)
     largest = float(abs(weights["embedding"]).max())
     assert largest == pytest.approx(bound, rel=1e-3) if bound else largest > 4 * std

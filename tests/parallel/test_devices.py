@@ -1,9 +1,10 @@
 import os
+import types
 
 import pytest
 
 from jaxllama.common.errors import UserError
-from jaxllama.parallel import chips, clusters, runtime
+from jaxllama.parallel import chips, clusters, layout, runtime
 from jaxllama.parallel.settings import DistributedSettings, MeshSettings
 
 SLURM = {"SLURM_STEP_NODELIST": "node[1-2]", "SLURM_NTASKS": "2", "SLURM_LOCALID": "1", "SLURM_NODEID": "1"}
@@ -78,3 +79,25 @@ def test_only_a_real_cluster_is_joined(monkeypatch, env, on_tpu, name):
 )
 def test_slurm_tasks_use_every_gpu_between_them(env, gpus):
     assert clusters.detect(DistributedSettings(), SLURM | env)[1]["local_device_ids"] == gpus
+
+
+@pytest.mark.parametrize(("cache_dir", "xla_caches_off"), [("/cache", False), ("gs://bucket/cache", True)])
+def test_compilations_are_cached_by_default(monkeypatch, cache_dir, xla_caches_off):
+    config = types.SimpleNamespace(jax_compilation_cache_dir=None)
+    config.update = lambda name, value: setattr(config, name, value)
+    monkeypatch.setattr(runtime, "jax", types.SimpleNamespace(config=config))
+    runtime.cache_compilations(cache_dir)
+    assert config.jax_compilation_cache_dir == f"{cache_dir}/compiled"
+    assert hasattr(config, "jax_persistent_cache_enable_xla_caches") == xla_caches_off
+
+
+def test_only_the_data_axis_crosses_tpu_slices():
+    chip = {"core_on_chip": 0, "platform": "tpu", "device_kind": "TPU v5"}
+    places = [
+        {"id": i, "slice_index": i // 4, "process_index": i // 4, "coords": (i % 2, i // 2 % 2, 0)} for i in range(8)
+    ]
+    devices = [types.SimpleNamespace(**chip, **place) for place in places]
+    grid = layout._device_grid({"data": 2, "fsdp": 4, "tensor": 1}, devices)
+    assert [{device.slice_index for device in replica.flat} for replica in grid] == [{0}, {1}]
+    with pytest.raises(UserError, match=r"set mesh\.data=2"):
+        layout._device_grid({"data": 1, "fsdp": 8, "tensor": 1}, devices)

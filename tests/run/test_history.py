@@ -8,7 +8,7 @@ import pytest
 
 from jaxllama.checkpoint import folders
 from jaxllama.common import formats
-from jaxllama.common.errors import UserError
+from jaxllama.common.errors import RunError, UserError
 from jaxllama.data import mixture
 from jaxllama.data.rows import Windows
 from tests import support
@@ -212,3 +212,31 @@ def test_a_fork_may_change_to_float16(unbroken, small):
     run = train(small(fork_from=f"{unbroken}@4", train__dtype="float16", train__loss_scale="1024 2 1"))
     assert list(column(run, "loss_scale").values()) == [1024, 1024, 2048, 2048]
     assert column(run)[8] == pytest.approx(column(unbroken)[8], rel=0.01)
+
+
+def test_a_decay_that_ends_early_cannot_move_either(small):
+    train(small(optimizer__decay_end=4, stop__every_steps=3))
+    with pytest.raises(UserError, match=r"optimizer\.decay_end was 4 and is now 7"):
+        train(small(optimizer__decay_end=7))
+
+
+def test_a_passing_fault_while_loading_is_not_taken_for_damage(crashed, small, monkeypatch):
+    def unavailable(*arguments, **options):
+        raise ValueError("UNAVAILABLE: 503")
+
+    monkeypatch.setattr("tensorstore.open", unavailable)
+    with pytest.raises(RunError, match=r"cannot load .*/6 now"):
+        train(small())
+    assert saved_steps(crashed) == [2, 4, 6]
+
+
+def test_a_fork_with_a_new_seed_warns_that_text_may_repeat(unbroken, small, log_text):
+    train(small(fork_from=f"{unbroken}@6", seed=1))
+    assert "warning: seed was 0 and is now 1, so the rows are new ones" in log_text()
+
+
+def test_a_lost_config_file_and_a_vanished_step_do_not_block_a_resume(crashed, small, unbroken, log_text):
+    (crashed / "config.json").write_text("")
+    shutil.rmtree(crashed / "checkpoints" / "6")
+    assert_same_state(train(small()), unbroken, 8)
+    assert "step 6 was saved, but is no longer in" in log_text()

@@ -167,3 +167,27 @@ def test_checkpoints_use_our_names(unbroken):
         "counters/nan_losses",
         "counters/skipped_in_a_row",
     }
+
+
+def test_milestones_outlive_a_change_of_the_interval_and_a_stop_prunes_nothing_unproven(small):
+    run = train(
+        small(checkpoint__every_steps=1, checkpoint__keep=1, checkpoint__keep_every_steps=2, stop__every_steps=6)
+    )
+    assert saved_steps(run) == [2, 4, 5, 6]
+    assert saved_steps(train(small(checkpoint__keep=1))) == [2, 4, 6, 8]
+
+
+def test_a_checkpoint_that_cannot_be_deleted_does_not_end_the_run(small, monkeypatch, log_text):
+    def busy(*arguments):
+        raise OSError("busy")
+
+    monkeypatch.setattr("jaxllama.common.paths.move", busy)
+    assert status(train(small(checkpoint__every_steps=4, checkpoint__keep=1)))["state"] == "finished"
+    assert "warning: old checkpoints could not be deleted (busy)" in log_text()
+
+
+def test_a_refusal_replaces_a_status_that_a_launcher_would_restart(small):
+    run = train(small(stop__every_steps=1))
+    with pytest.raises(UserError, match="does not fit"):
+        train(small(mesh__tensor=2))
+    assert status(run).items() >= {"reason": "error", "step": 1, "saved_step": 1}.items()

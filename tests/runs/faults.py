@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import sys
 import time
@@ -52,8 +53,10 @@ def die():
 
 
 def die_on(event, suffix):
-    """At the first such audit event whose path ends so."""
-    sys.addaudithook(lambda name, arguments: name == event and str(arguments[0]).endswith(suffix) and die())
+    """At the first such audit event whose path, less any random part, ends so."""
+    sys.addaudithook(
+        lambda name, arguments: name == event and re.sub(r"\.\w{32}", "", str(arguments[0])).endswith(suffix) and die()
+    )
 
 
 def note_rows(name):
@@ -85,3 +88,17 @@ def loopback_only():
             os._exit(3)
 
     sys.addaudithook(check)
+
+
+def small_shards():
+    from jaxllama.common import console
+    from jaxllama.data import store
+
+    store.SHARD_BYTES, console.PROGRESS_SECONDS = 2000, 0
+
+
+def tokenize_slowly():
+    from jaxllama.data import tokenizing
+
+    fill = tokenizing.fill
+    tokenizing.fill = lambda *arguments: time.sleep(4) or fill(*arguments)

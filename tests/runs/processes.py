@@ -28,10 +28,10 @@ def wait_until(condition, *running):
 
 
 class Process:
-    def __init__(self, folder, flags, env):
+    def __init__(self, folder, name, flags, env):
         self._log = folder / f"{uuid.uuid4().hex}.log"
         with self._log.open("w") as log:
-            command = [sys.executable, "-m", "jaxllama.train", *flags]
+            command = [sys.executable, "-m", f"jaxllama.{name}", *flags]
             self.popen = subprocess.Popen(command, stdout=log, stderr=log, env=env, cwd=support.ROOT)
 
     @property
@@ -56,11 +56,11 @@ class Launcher:
         self._corpus = corpus
         self._started = []
 
-    def start(self, hook="", env=None, devices=1, **changes):
+    def start(self, hook="", env=None, devices=1, command="train", **changes):
         settings = {**support.SMALL, "run_dir": self.run_dir, "data.train": self._corpus, **support.dotted(changes)}
         flags = ["--config=tests/runs/faults.py", *(f"--config.{key}={value}" for key, value in settings.items())]
         own = {"JAX_NUM_CPU_DEVICES": str(devices), "HOOK": hook, "HOOK_FOLDER": str(self.folder), **(env or {})}
-        self._started.append(Process(self.folder, flags, os.environ | own))
+        self._started.append(Process(self.folder, command, flags, os.environ | own))
         return self._started[-1]
 
     def start_all(self, count, each=lambda index: {}, **changes):

@@ -55,16 +55,18 @@ def test_kills_at_the_worst_moments_lose_nothing(launcher, unbroken):
 
 
 def test_kills_at_random_moments_lose_nothing(launcher, small):
-    rng, settings = random.Random(0), {"train__steps": 24, "checkpoint__keep": 1}
+    rng, settings = random.Random(0), {"train__steps": 60, "checkpoint__keep": 1}
+    kills = 0
     for _ in range(4):
         process = launcher.start(checkpoint__every_steps=1, **settings)
         wait_until(lambda process=process: "\nstep " in process.output or "finished" in process.output, process)
         time.sleep(rng.uniform(0.2, 1.5))
         process.popen.kill()
-        process.finish()
+        kills += process.finish() == -signal.SIGKILL and status(launcher.run_dir)["state"] == "running"
         assert "damaged" not in process.output
+    assert kills
     launcher.start(**settings).succeed()
-    assert_same_state(launcher.run_dir, support.train(small("unbroken", **settings)), 24)
+    assert_same_state(launcher.run_dir, support.train(small("unbroken", **settings)), 60)
 
 
 def test_a_hang_dumps_stacks_and_exits(launcher):
@@ -124,3 +126,17 @@ def test_a_full_disk_is_a_prompt_error_and_the_last_checkpoint_stays_good(launch
     (small_disk / "ballast").unlink()
     launcher.start(**settings).succeed()
     assert_same_state(small_disk, unbroken, 8)
+
+
+def test_prepare_shows_progress_and_carries_on_after_a_kill(launcher, tmp_path):
+    cache_in = tmp_path.joinpath
+    killed = launcher.start(
+        "small_shards(), die_on('open', '0005.json.partial')", command="prepare", data__cache_dir=cache_in("a")
+    )
+    assert killed.finish() == -signal.SIGKILL
+    assert "%|" in killed.output
+    kept = {path: path.stat().st_mtime_ns for path in cache_in("a").rglob("*0004.bin")}
+    for name in "ab":
+        launcher.start("small_shards()", command="prepare", data__cache_dir=cache_in(name)).succeed()
+    assert len(kept) == 1 and kept == {path: path.stat().st_mtime_ns for path in kept}
+    assert support.snapshot(cache_in("a")) == support.snapshot(cache_in("b"))

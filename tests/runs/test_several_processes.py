@@ -76,3 +76,39 @@ def test_bad_data_found_by_one_host_is_reported_by_all(launcher, tmp_path):
     for process in launcher.start_all(2, data__train=tmp_path / "bad.jsonl"):
         assert process.finish() == 2, process.output
         assert "bad.jsonl, line 2" in process.output
+
+
+def test_a_killed_host_leaves_a_run_that_launchers_restart(launcher):
+    first, _ = launcher.start_all(2, lambda i: {"hook": "at_step(3, die)"} if i else {})
+    assert first.finish() != 0
+    assert status(launcher.run_dir)["state"] == "running"
+
+
+def test_hosts_with_different_settings_are_refused(launcher):
+    for process in launcher.start_all(2, lambda i: {"optimizer__learning_rate": 0.5} if i else {}):
+        assert process.finish() == 2
+        assert "optimizer.learning_rate is 0.01 on process 0 and 0.5 on process 1" in process.output
+
+
+def test_a_signal_to_a_waiting_host_ends_the_start_up_of_all(launcher, tmp_path):
+    first, second = launcher.start_all(2, lambda i: {} if i else {"hook": "pause_before_data()"})
+    wait_until((tmp_path / "paused").exists, first, second)
+    second.popen.terminate()
+    first.succeed()
+    second.succeed()
+    assert status(launcher.run_dir).items() >= {"reason": "signal", "step": 0}.items()
+
+
+def test_hosts_wait_for_tokenizing_then_agree_on_a_ragged_evaluation_timed_saves_and_the_kill_switch(
+    launcher, small, tmp_path
+):
+    valid = support.write_jsonl(tmp_path / "valid.jsonl", ["x" * 150, "llama"])
+    settings = {"data__valid": valid, "eval__every_steps": 2, "data__cache_dir": tmp_path / "cache"}
+    stops = {"stop__kill_switch": tmp_path / "stop", "checkpoint__every_minutes": 1e-9, "log__replica_level": "info"}
+    hook = "tokenize_slowly(), at_step(2, note('stop').touch)"
+    for process in launcher.start_all(2, lambda i: {} if i else {"hook": hook}, **settings, **stops):
+        assert "saved step 3" in process.succeed()
+    assert (status(launcher.run_dir)["reason"], saved_steps(launcher.run_dir)) == ("kill_switch", [1, 2, 3])
+    alone = support.train(small("alone", stop__every_steps=3, **settings))
+    assert column(launcher.run_dir, "tokens", "eval") == {0: 156, 2: 156}
+    assert column(launcher.run_dir, kind="eval") == pytest.approx(column(alone, kind="eval"), rel=1e-5)

@@ -1,9 +1,10 @@
-"""CSV and TSV, as programs and spreadsheets write them. The header row is the first that names the text's column."""
+"""CSV and TSV, as programs and spreadsheets write them."""
 
 import csv
 import io
 import itertools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from jaxllama.common.errors import UserError, require
 from jaxllama.data.files import File
@@ -12,15 +13,28 @@ from jaxllama.data.readers.streams import open_utf8
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
-_TITLE_LINES = 50
+_TITLE_LINES = 20
+_QUOTING = "put quotes around a cell that holds the delimiter, a quote or a line break, and double its own quotes"
+
+
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    delimiter: str
+    spaced: bool  # whether a space follows each delimiter
+
+    @property
+    def width(self) -> int:
+        return sum(bool(name.strip()) for name in self.names)
 
 
 def read(file: File, select: Select, on_read: Callable[[int], None]) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     with open_utf8(file, on_read) as stream:
         lines = _lines(file, io.TextIOWrapper(stream, "utf-8", "surrogateescape"))
-        if found := _find_header(file, lines, select):
-            yield from _records(file, lines, *found, select)
+        start = list(itertools.islice(lines, _TITLE_LINES))
+        if header := _find_header(file, start, select):
+            yield from _records(file, itertools.chain(start[header.line :], lines), header, select)
 
 
 def _lines(file: File, text: io.TextIOWrapper) -> Iterator[str]:
@@ -29,58 +43,67 @@ def _lines(file: File, text: io.TextIOWrapper) -> Iterator[str]:
         yield line
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    except csv.Error:
-        return []
+def _as_header(number: int, line: str) -> _Header:
+    """With the delimiter that gives the most cells."""
+    readings = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _DELIMITERS}
+    mark = max(readings, key=lambda mark: len(readings[mark]))
+    # With one column, a spreadsheet quotes only its own delimiter, which the header does not reveal.
+    single = len(readings[mark]) <= 1
+    return _Header(
+        number, readings[mark], _NO_DELIMITER if single else mark, line.count(f"{mark} ") == line.count(mark) > 0
+    )
 
 
-def _find_header(file: File, lines: Iterator[str], select: Select) -> tuple[int, list[str], str] | None:
-    """The header's line number, its names and the delimiter. Nothing for an empty file."""
-    closest: tuple[int, str] | None = None
-    for number, line in enumerate(itertools.islice(lines, _TITLE_LINES), 1):
-        readings = sorted(((_cells(line, mark), mark) for mark in _DELIMITERS), key=lambda reading: -len(reading[0]))
-        for names, delimiter in readings if line.strip() else ():
-            try:
-                select(names)
-            except BadRecord as error:
-                # A title has fewer columns than the header, and the rows below have no more.
-                width = sum(bool(name.strip()) for name in names)
-                if closest is None or (number <= 5 and closest[0] <= 1 < width):
-                    closest = (width, f"{file.path}, line {number}: {error}")
-            else:
-                # With one column, a spreadsheet quotes only its own delimiter, which the header does not reveal.
-                return number, names, delimiter if len(names) > 1 else _NO_DELIMITER
-    if closest:
-        raise UserError(f"{closest[1]}, or add a header row")
+def _find_header(file: File, start: list[str], select: Select) -> _Header | None:
+    """The first line with the needed fields, below any title. Nothing for an empty file."""
+
+    def problem(header: _Header) -> BadRecord | None:
+        try:
+            select(header.names)
+        except BadRecord as error:
+            return error
+        return None
+
+    lines = [header for header in itertools.starmap(_as_header, enumerate(start, 1)) if header.width]
+    matching = [header for header in lines if not problem(header)]
+    if matching and matching[0].width == 1:  # a title may be just the field's name
+        matching = [header for header in matching if header in lines[1:2] and header.width > 1] or matching
+    if matching:
+        found = matching[0]
+        # A line of the same shape just above is the real header, and this one a row that happens to hold the name.
+        above = [
+            h for h in lines if h.line == found.line - 1 and (h.width, h.delimiter) == (found.width, found.delimiter)
+        ]
+        if not above or found.width == 1 or len(above[0].names[0].split()) > 1:
+            return found
+    if lines:
+        likeliest = next((header for header in lines[:5] if header.width > 1), lines[0])
+        raise UserError(f"{file.path}, line {likeliest.line}: {problem(likeliest)}, or add a header row")
     return None
 
 
-def _records(
-    file: File, lines: Iterator[str], header_line: int, names: list[str], delimiter: str, select: Select
-) -> Iterator[Record]:
+def _records(file: File, lines: Iterator[str], header: _Header, select: Select) -> Iterator[Record]:
+    names = header.names
     columns = {name: names.index(name) for name in select(names)}
     for name in columns:
-        require(names.count(name) == 1, f"{file.path}, line {header_line}: two columns are called {name!r}; rename one")
-    width = max(index for index, name in enumerate(names, 1) if name.strip())
-    rows = csv.reader(lines, delimiter=delimiter, strict=True)
-    quoting = "put quotes around a cell that holds the delimiter, a quote or a line break, and double its own quotes"
+        require(names.count(name) == 1, f"{file.path}, line {header.line}: two columns are called {name!r}; rename one")
+    fewest = max(index for index, name in enumerate(names, 1) if name.strip())
+    rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
     while True:
-        place = f"line {header_line + rows.line_num + 1}"
+        line = header.line + rows.line_num + 1
         try:
             row = next(rows)
         except StopIteration:
             return
         except csv.Error as error:
-            problem = TOO_LARGE if "field limit" in str(error) else f"the row is malformed ({error}); {quoting}"
-            if header_line + rows.line_num > int(place.split()[1]):  # skipping would drop the rows that it swallowed
-                raise UserError(f"{file.path}, {place}: {problem}") from None
-            yield Record(place, BadRecord(problem), 0)
+            problem = TOO_LARGE if "field limit" in str(error) else f"the row is malformed ({error}); {_QUOTING}"
+            if header.line + rows.line_num > line:  # skipping would drop the rows that it swallowed
+                raise UserError(f"{file.path}, line {line}: {problem}") from None
+            yield Record(f"line {line}", BadRecord(problem), 0)
             continue
         if not "".join(row).strip():
-            yield from [Record(place, dict.fromkeys(columns), 0)] * (len(row) > 1 or row == [""])
-        elif len(row) <= max(columns.values()) or any(row[max(width, len(names)) :]):
-            yield Record(place, BadRecord(f"it has {len(row)} cells, and the header {width}; {quoting}"), 0)
+            yield from [Record(f"line {line}", dict.fromkeys(columns), 0)] * (len(row) > 1 or row == [""])
+        elif not fewest <= len(row) <= len(names):
+            yield Record(f"line {line}", BadRecord(f"it has {len(row)} cells, and the header {fewest}; {_QUOTING}"), 0)
         elif row != names:  # joined files repeat their header
-            yield Record(place, {name: row[index] for name, index in columns.items()}, sum(map(len, row)))
+            yield Record(f"line {line}", {name: row[index] for name, index in columns.items()}, sum(map(len, row)))

@@ -101,4 +101,4 @@ def _parse(line: bytes) -> dict[str, Any] | Passage | BadRecord:
         return BadRecord(NOT_UTF8)
     except (ValueError, RecursionError) as error:
         reason = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        return BadRecord(f"it is not valid JSON ({reason}); each line must hold one whole JSON object")
+        return BadRecord(f"it is not valid JSON ({reason}); each line must hold one JSON object, and end in LF or CRLF")

@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -13,7 +14,7 @@ import zstandard
 
 from jaxllama.common import paths
 from jaxllama.common.errors import UserError
-from jaxllama.data.files import File
+from jaxllama.data.files import File, reaching
 
 BLOCK_BYTES = 2**20
 # UTF-32 first: its little-endian mark starts with UTF-16's.
@@ -76,7 +77,7 @@ def suffixes(file: File) -> tuple[str, str]:
     """The format's suffix and the compression's, in lower case; each may be empty."""
     name = file.name.lower()
     compression = next((suffix for suffix in DECOMPRESSORS if name.endswith(suffix)), "")
-    stem, dot, extension = name.removesuffix(compression).rpartition(".")
+    stem, dot, extension = re.sub(r"-\d+-of-\d+$", "", name.removesuffix(compression)).rpartition(".")
     return (dot + extension if stem else ""), compression
 
 
@@ -85,6 +86,8 @@ def _decompressed(file: File, compression: str, stream: BinaryIO) -> Iterator[by
         if not file.size and not paths.is_remote(file.path):
             raise EOFError("it is empty")
         yield from DECOMPRESSORS[compression](stream)
+    except UserError:
+        raise
     except Exception as error:  # each library has its own
         raise UserError(
             f"{file.path} is cut short, damaged or not a {compression} archive ({error}); copy it again"
@@ -103,9 +106,10 @@ def open_utf8(file: File, on_read: Callable[[int], None]) -> Iterator[io.Buffere
     """`on_read` gets the number of stored bytes just read. Bytes that are not UTF-8 are left to the reader."""
 
     def counted(raw: BinaryIO) -> Iterator[bytes]:
-        for block in blocks_of(raw):
-            on_read(len(block))
-            yield block
+        with reaching(file.path):  # here, or the decompressor would take a network fault for a damaged archive
+            for block in blocks_of(raw):
+                on_read(len(block))
+                yield block
 
     streaming = {"block_size": 0} if file.path.startswith("http") else {}  # not every web server has ranges
     with paths.filesystem(file.path).open(file.path, "rb", **streaming) as raw:

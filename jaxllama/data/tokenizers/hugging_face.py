@@ -31,6 +31,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self._backend = self.to_hugging_face()
         self._backend.encode_special_tokens = True
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
+        self._encoder = _without_special_pieces(self._backend)
         self.bos_id, self.eos_id = self._special_id("bos_token"), self._special_id("eos_token")
 
     def _special_id(self, role: str) -> int | None:
@@ -45,7 +46,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self.options.get("adds_bos", marked[:1] == [self.bos_id] != plain[:1])
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+        return [encoding.ids for encoding in self._encoder.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([int(i) for i in ids])
@@ -75,6 +76,20 @@ class HuggingFaceTokenizer(Tokenizer):
         if isinstance(backend.model, models.BPE):
             backend.model.dropout = None
         return backend
+
+
+def _without_special_pieces(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """A Unigram model has its special tokens among its own pieces, and would find them in text."""
+    if not isinstance(backend.model, models.Unigram):
+        return backend
+    definition = json.loads(backend.to_str())
+    pieces = definition["model"]["vocab"]
+    for token in definition["added_tokens"]:
+        if token["special"] and token["id"] < len(pieces):
+            pieces[token["id"]][0] = token["content"] = f"\ufdd0{token['content']}"  # a character that no text has
+    renamed = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    renamed.encode_special_tokens = True
+    return renamed
 
 
 def gpt2_definition(vocab_json: bytes, merges_txt: bytes) -> bytes:
