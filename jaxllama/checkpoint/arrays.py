@@ -1,11 +1,13 @@
 """Writes and reads one checkpoint's arrays with Orbax, and checks what it reads."""
 
+import functools
 import gc
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from orbax.checkpoint import v1 as ocp
 
 from jaxllama.checkpoint import fingerprint, noise
@@ -29,11 +31,25 @@ def _chunking(key: Any, array: jax.Array) -> Any:
     return ocp.options.ArrayOptions.Saving.StorageOptions(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,) * stacked)
 
 
+def reserve_host_memory(abstract: Groups) -> None:
+    """Pinning memory takes a second per GB, and XLA keeps what it has pinned. So do it before a save is waiting."""
+    if jax.default_backend() == "gpu":
+        shards = [
+            (np.zeros(array.sharding.shard_shape(array.shape), array.dtype), device)
+            for array in jax.tree.leaves(abstract)
+            for device in array.sharding.addressable_devices
+        ]
+        on_host = functools.partial(jax.sharding.SingleDeviceSharding, memory_kind="pinned_host")
+        jax.block_until_ready([jax.device_put(zeros, on_host(device)) for zeros, device in shards])
+
+
 def start_writing(path: str, groups: Groups, metadata: dict[str, Any]) -> Any:
     """Returns once the arrays are off the devices. The response's `result()` waits for the rest."""
     noise.hide()
     context = ocp.Context()
     context.array.saving.use_compression = False  # weights shrink by under a tenth, at the price of many cores
+    # Orbax means this to be the default, but its v1 API drops it, and the copy then takes twenty times as long.
+    context.array.saving.enable_pinned_host_transfer = jax.default_backend() == "gpu"
     context.array.saving.scoped_storage_options_creator = _chunking
     with context:
         return ocp.save_checkpointables_async(path, dict(groups), custom_metadata=metadata)

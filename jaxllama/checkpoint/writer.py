@@ -23,6 +23,10 @@ class Writer:
         self._saving: Future[None] | None = None
         self._pruning: Future[None] | None = None
 
+    def get_ready(self, abstract: arrays.Groups) -> None:
+        """In the background, while the step compiles. If it fails, the first save is just slower."""
+        self._thread.submit(arrays.reserve_host_memory, abstract)
+
     def save(self, step: int, groups: arrays.Groups, record: dict[str, Any]) -> None:
         started = time.monotonic()
         self.wait()

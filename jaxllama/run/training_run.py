@@ -24,7 +24,7 @@ from jaxllama.training.monitor import Monitor, Result, divergence_guard
 from jaxllama.training.profiling import Profiler
 from jaxllama.training.reporting import Console, LineWriter, Reporter
 from jaxllama.training.samples import Sampler
-from jaxllama.training.saving import Saver
+from jaxllama.training.saving import Saver, to_groups
 from jaxllama.training.schedule import Step
 from jaxllama.training.step import TrainState
 from jaxllama.training.stopping import Stopper
@@ -62,6 +62,7 @@ class TrainingRun:
             processes.on_leader(self.directory.checkpoints.remove_unfinished)
             self.directory.begin(config, self.history.step)
             stack.callback(self._writer.close)
+            self._writer.get_ready(to_groups(engine.abstract_state))
             self._reporter = Reporter(self._open_writers(stack), engine, config.log.every_steps, self._last_step)
             guard = divergence_guard(config.train.max_nonfinite_steps)
             monitor = Monitor([self._on_step, self._reporter.on_step, guard, self._saver.on_step])
