@@ -66,7 +66,7 @@ def main() -> None:
         relaunch_seconds = time.monotonic() - started
     # The harmonic mean over equal stretches is tokens over time. The first stretch holds one-time costs.
     steady = statistics.harmonic_mean([line["tokens_per_second"] for line in lines if line["kind"] == "train"][1:])
-    alone = run_json("-m", "jaxllama.benchmark", *arguments, "--json")["tokens_per_second"]
+    alone = run_json("-m", "jaxllama.benchmark", *arguments, "--json", "--skip_phases")["tokens_per_second"]
     result = {
         "train_tokens_per_second": round(steady),
         "benchmark_tokens_per_second": round(alone),

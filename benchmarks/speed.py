@@ -15,6 +15,7 @@ WORK = {
     "125m": (["--config=125m"], 32, 1024),
     "1b": (["--config=1b"], 8, 2048),
     "7b-8l": (["--config=7b", "--config.model.num_layers=8", "--config.model.remat=none"], 8, 2048),
+    "7b": (["--config=7b_lora"], 4, 1024),
     "llama3-1b": (["--config=llama3_1b", "--config.model.tie_embeddings=False"], 8, 2048),
 }
 
@@ -40,14 +41,15 @@ def main() -> None:
     ]
     for shape in parser.parse_args().shapes:
         _, rows, length = WORK[shape]
-        ours = run_json("-m", "jaxllama.benchmark", *flags(shape), "--json")
+        ours = run_json("-m", "jaxllama.benchmark", *flags(shape), "--json", "--skip_phases")
         baseline = str(Path(__file__).with_name("torch_baseline.py"))
-        theirs = run_json(baseline, f"--shape={shape}", "--mode=tuned", f"--batch={rows}", f"--seq={length}")
-        speed, their_speed = ours["tokens_per_second"], theirs["tokens_per_s"]
-        table.append(
-            f"| `{shape}`, {rows} x {length} | {speed:,.0f} | {their_speed:,} | {speed / their_speed:.3f} | "
-            f"{ours['mfu'] or 0:.1%} | {ours['peak_gib']:.1f} | {theirs['peak_gib']} |"
-        )
+        for mode in ("lora", "lora-tuned") if shape == "7b" else ("tuned",):
+            theirs = run_json(baseline, f"--shape={shape}", f"--mode={mode}", f"--batch={rows}", f"--seq={length}")
+            speed, their_speed = ours["tokens_per_second"], theirs["tokens_per_s"]
+            table.append(
+                f"| `{shape}`, {rows} x {length}, against `{mode}` | {speed:,.0f} | {their_speed:,} | "
+                f"{speed / their_speed:.3f} | {ours['mfu'] or 0:.1%} | {ours['peak_gib']:.1f} | {theirs['peak_gib']} |"
+            )
     print("\n".join(table))
 
 

@@ -7,6 +7,8 @@ Llama pretraining in JAX. `jaxllama COMMAND --help` says more about each command
   show_batch  print what a step trains on
   benchmark   time the training step on random tokens
   export      write a run's model for Hugging Face
+  evaluate    print a model's loss on some text
+  generate    continue a prompt
 
 example: jaxllama train --config=tiny
 """
@@ -14,7 +16,7 @@ example: jaxllama train --config=tiny
 import importlib
 import sys
 
-_COMMANDS = ("train", "prepare", "show_batch", "benchmark", "export")
+_COMMANDS = ("train", "prepare", "show_batch", "benchmark", "export", "evaluate", "generate")
 
 
 def main() -> int:

@@ -15,13 +15,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = command.parser("benchmark", __doc__)
     loading.add_flag(parser)
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    parser.add_argument("--skip_phases", action="store_true", help="do not time the forward and backward passes apart")
     arguments, overrides = parser.parse_known_args(argv)
 
     def action() -> dict[str, Any]:
         config = loading.load(arguments.config, overrides)
         from jaxllama.run.benchmark import benchmark
 
-        return benchmark(config)
+        return benchmark(config, overrides, phases=not arguments.skip_phases)
 
     return command.run(action, as_json=arguments.json)
 

@@ -1,4 +1,4 @@
-"""Writes a run's model and tokenizer as a Hugging Face folder.
+"""Writes a run's model and tokenizer as a Hugging Face folder, or its LoRA adapter for PEFT, and checks the result.
 
 example: jaxllama export --checkpoint=runs/tiny --out=tiny-hf
 """
@@ -12,17 +12,25 @@ from jaxllama.common import command
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = command.parser("export", __doc__)
-    parser.add_argument("--checkpoint", required=True, help="a run directory")
+    command.add_checkpoint_flags(parser, default_dtype="bfloat16")
     parser.add_argument("--out", required=True, help="the folder to create")
     parser.add_argument("--step", type=int, help="default: the newest")
-    parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
+    parser.add_argument("--merge_lora", action="store_true", help="write a whole model, and not an adapter")
+    parser.add_argument("--skip_logits", action="store_true", help="do not load the result in transformers to check it")
     arguments = parser.parse_args(argv)
 
     def action() -> None:
         os.environ["JAX_PLATFORMS"] = "cpu"  # the accelerators may be busy with this very run
         from jaxllama.run.export import export
 
-        export(arguments.checkpoint, arguments.out, arguments.step, arguments.dtype)
+        export(
+            arguments.checkpoint,
+            arguments.out,
+            arguments.step,
+            arguments.dtype,
+            merge_lora=arguments.merge_lora,
+            check_logits=not arguments.skip_logits,
+        )
 
     return command.run(action)
 

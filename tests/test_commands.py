@@ -48,6 +48,8 @@ def test_benchmark_prints_only_json_and_runs_the_step_that_train_runs(capsys, mo
     assert benchmark.main(["--config=tiny", *flags, "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result.keys() >= {"tokens_per_second", "step_ms", "mfu", "peak_gib", "compile_seconds", "device"}
+    assert result["tokens_per_second_per_device"] == pytest.approx(result["tokens_per_second"] / 8)
+    assert result["forward_ms"] > 0 <= min(result["backward_ms"], result["optimizer_ms"])
     assert result["tokens_per_second"] * result["step_ms"] / 1000 == pytest.approx(8 * 16)
     assert (result["device"], result["mfu"]) == ("cpu", None)
     assert len(steps) >= 5

@@ -32,8 +32,8 @@ def seal(record: dict[str, Any]) -> dict[str, Any]:
 
 
 class StepFolders:
-    def __init__(self, run_dir: str) -> None:
-        self.root = f"{run_dir}/checkpoints"
+    def __init__(self, run_dir: str, name: str = "checkpoints") -> None:
+        self.root = f"{run_dir}/{name}"
 
     def path(self, step: int) -> str:
         return f"{self.root}/{step}"

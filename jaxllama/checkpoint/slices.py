@@ -1,11 +1,10 @@
-"""Reads a checkpoint's weights a slice at a time, on the host.
+"""Reads parts of a checkpoint's arrays, on the host.
 
 Orbax loads whole arrays, and one stacked weight of a large model is tens of GB. So this opens Orbax's files with
 TensorStore, which is what wrote them.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,19 +18,21 @@ from jaxllama.common import paths
 _SLICE_ELEMENTS = 2**23
 
 
-def read_slices(path: str, name: str, recorded: dict[str, Any]) -> Iterator[np.ndarray]:
-    """Consecutive slices along axis 0. After the last, raises `Damaged` unless they add up to the checksum."""
-    base = f"{path}/weights/" if paths.is_remote(path) else {"driver": "file", "path": f"{path}/weights/"}
-    spec = {"driver": "zarr3", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
-    length, *rest = recorded["shape"]
-    stride, total = max(1, _SLICE_ELEMENTS // math.prod(rest)), 0
-    try:
-        stored = tensorstore.open(spec, read=True).result()
-        for first in range(0, length, stride):
-            values = stored[first : min(first + stride, length)].read().result()
-            total += int(checksum(values, first))
-            yield values
-    except (ValueError, IndexError) as error:
-        raise Damaged(f"the weights array {name} cannot be read ({first_cause(error)})") from error
-    if total % 2**32 != recorded["checksum"]:
-        raise Damaged(f"the weights array {name} does not match its checksum")
+class StoredArray:
+    def __init__(self, path: str, group: str, name: str, recorded: dict[str, Any]) -> None:
+        base = f"{path}/{group}/" if paths.is_remote(path) else {"driver": "file", "path": f"{path}/{group}/"}
+        self._spec = {"driver": "zarr3", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
+        self._label, self._recorded = f"the {group} array {name}", recorded
+
+    def read(self, index: tuple[Any, ...]) -> np.ndarray:
+        try:
+            return tensorstore.open(self._spec, read=True).result()[index].read().result()
+        except (ValueError, IndexError) as error:
+            raise Damaged(f"{self._label} cannot be read ({first_cause(error)})") from error
+
+    def verify(self) -> None:
+        length, *rest = self._recorded["shape"]
+        stride = max(1, _SLICE_ELEMENTS // math.prod(rest))
+        parts = ((first, self.read((slice(first, min(first + stride, length)),))) for first in range(0, length, stride))
+        if sum(int(checksum(values, first)) for first, values in parts) % 2**32 != self._recorded["checksum"]:
+            raise Damaged(f"{self._label} does not match its checksum")

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -19,6 +20,14 @@ def parser(name: str, help_text: str | None) -> argparse.ArgumentParser:
         description=help_text,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
+    )
+
+
+def add_checkpoint_flags(parser: argparse.ArgumentParser, default_dtype: str) -> None:
+    parser.add_argument("--checkpoint", required=True, help="a run directory, a Hugging Face folder or a hub name")
+    default = default_dtype or "float32 on a CPU, and bfloat16 elsewhere"
+    parser.add_argument(
+        "--dtype", default=default_dtype, choices=("bfloat16", "float16", "float32"), help=f"default: {default}"
     )
 
 
@@ -42,5 +51,7 @@ def run(action: Callable[[], Any], *, as_json: bool = False) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     if as_json:
-        print(json.dumps(result))
+        print(
+            json.dumps({key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in result.items()})
+        )
     return 0

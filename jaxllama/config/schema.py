@@ -13,7 +13,7 @@ from jaxllama.checkpoint.settings import CheckpointSettings
 from jaxllama.common.errors import UserError, require
 from jaxllama.config import values
 from jaxllama.data.settings import DataSettings
-from jaxllama.model.settings import ModelSettings
+from jaxllama.model.settings import LoraSettings, ModelSettings
 from jaxllama.optim.settings import OptimizerSettings
 from jaxllama.parallel.settings import DistributedSettings, MeshSettings
 from jaxllama.training.settings import EvalSettings, LogSettings, StopSettings, TrainSettings
@@ -23,12 +23,14 @@ from jaxllama.training.settings import EvalSettings, LogSettings, StopSettings, 
 class Config:
     run_dir: str = ""
     seed: int = 0
+    init_from: str = ""
     fork_from: str = ""
     model: ModelSettings = field(default_factory=ModelSettings)
     data: DataSettings = field(default_factory=DataSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     mesh: MeshSettings = field(default_factory=MeshSettings)
+    lora: LoraSettings = field(default_factory=LoraSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)
     stop: StopSettings = field(default_factory=StopSettings)
@@ -40,6 +42,10 @@ class Config:
         require(
             not self.fork_from or (self.fork_from.rpartition("@")[2].isdecimal() and "@" in self.fork_from[1:]),
             f"fork_from={self.fork_from!r} is not understood; write RUN_DIR@STEP, such as runs/7b@12000",
+        )
+        require(
+            not self.lora.rank or self.optimizer.name != "muon",
+            "optimizer.name=muon cannot be combined with lora.rank: the matrices that it works on are frozen",
         )
         if lengths := self.train.lengths:
             require(

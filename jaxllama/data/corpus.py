@@ -105,3 +105,27 @@ class SyntheticCorpus:
         if self._eos_id is not None:
             ids[(-1 - start) % self._DOCUMENT_LENGTH :: self._DOCUMENT_LENGTH] = self._eos_id
         return ids
+
+
+class JoinedCorpus:
+    """Stretches of other corpora, end to end, as one document."""
+
+    def __init__(self, stretches: Sequence[tuple[Corpus, int, int]]) -> None:
+        self._stretches = stretches
+        self._firsts = [0, *itertools.accumulate(stop - start for _, start, stop in stretches)]
+        self.documents, self.tokens = 1, self._firsts[-1]
+        self.fingerprint = " ".join(f"{corpus.fingerprint} {start}:{stop}" for corpus, start, stop in stretches)
+
+    def document_start(self, document: int) -> int:
+        return document * self.tokens
+
+    def document_lengths(self) -> np.ndarray:
+        return np.array([self.tokens])
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        parts = [
+            corpus.read(begin + max(start, first) - first, begin + min(stop, last) - first)
+            for (corpus, begin, _), (first, last) in zip(self._stretches, itertools.pairwise(self._firsts), strict=True)
+            if first < stop and start < last
+        ]
+        return np.concatenate(parts)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxllama.common.errors import require
+from jaxllama.common.errors import UserError, require
 from jaxllama.model.settings import ModelSettings, RopeScaling
 
 _SAME_MEANING = {
@@ -51,3 +51,44 @@ def to_hugging_face(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
         "rope_scaling": _rope_scaling(scaling),
         "max_position_embeddings": max(seq_len, reach),
     }
+
+
+def from_hugging_face(stored: dict[str, Any], name: str) -> dict[str, Any]:
+    """The fields of `ModelSettings`. Whatever we would not compute alike is refused."""
+
+    def refuse_unless(condition: object, setting: str) -> None:
+        require(condition, f"{name} has {setting}, which jaxllama cannot compute; give a plain Llama")
+
+    kind, activation = stored.get("model_type"), stored.get("hidden_act", "silu")
+    refuse_unless(kind in ("llama", "mistral", "open-llama"), f"model_type={kind!r}")
+    activations = {theirs: ours for ours, theirs in _ACTIVATIONS.items()} | {"swish": "swiglu"}
+    refuse_unless(activation in activations, f"hidden_act={activation!r}")
+    for key in ("attention_bias", "mlp_bias", "quantization_config", "auto_map"):
+        refuse_unless(not stored.get(key), key)
+    refuse_unless(not stored.get("sliding_window", 4096 * (kind == "mistral")), "a sliding_window")
+    rope = {
+        "rope_theta": stored.get("rope_theta") or 1e4,
+        **(stored.get("rope_scaling") or stored.get("rope_parameters") or {}),
+    }
+    rope_kind = rope.get("rope_type") or rope.get("type") or "default"
+    refuse_unless(rope_kind in ("default", "linear", "llama3"), f"rope_type={rope_kind!r}")
+    refuse_unless((rope | stored).get("partial_rotary_factor", 1) in (1, None), "a partial_rotary_factor")
+    llama3 = ["low_freq_factor", "high_freq_factor", "original_max_position_embeddings"] * (rope_kind == "llama3")
+    try:
+        shape: dict[str, Any] = {
+            ours: stored.get(theirs) or 0 for ours, theirs in _SAME_MEANING.items() if ours != "init_std"
+        } | {
+            "norm_eps": stored.get("rms_norm_eps", 1e-6),
+            "rope_theta": float((stored.get("rope_parameters") or {}).get("rope_theta") or rope["rope_theta"]),
+            "rope_scaling": ""
+            if rope_kind == "default"
+            else " ".join([rope_kind, *(f"{rope[key]:.12g}" for key in ["factor", *llama3])]),
+            "tie_embeddings": bool(stored.get("tie_word_embeddings") or stored.get("shared_input_output_embedding")),
+            "embedding_norm": bool(stored.get("use_stable_embedding")),
+            "activation": activations[activation],
+            "position": "rope",
+        }
+        settings = ModelSettings(**shape)
+    except (KeyError, TypeError, UserError) as error:
+        raise UserError(f"the config.json of {name} is incomplete or wrong ({error}); repair it") from error
+    return {key: getattr(settings, key) for key in shape}

@@ -1,32 +1,34 @@
-"""Our weights under Hugging Face's names and layouts."""
-
-from collections.abc import Iterable, Iterator
-
-import numpy as np
+"""Our weights under Hugging Face's names. torch keeps a matrix as [out, in], and we keep it as [in, out]."""
 
 _WHOLE = {
     "embedding": "model.embed_tokens.weight",
+    "embedding_norm.gain": "model.embed_layer_norm.weight",  # Open-Llama's
+    "embedding_norm.bias": "model.embed_layer_norm.bias",
     "final_norm.gain": "model.norm.weight",
     "head": "lm_head.weight",
 }
-_PER_LAYER = {
-    "blocks.attention_norm.gain": "input_layernorm",
-    "blocks.attention.query.kernel": "self_attn.q_proj",
-    "blocks.attention.key.kernel": "self_attn.k_proj",
-    "blocks.attention.value.kernel": "self_attn.v_proj",
-    "blocks.attention.output.kernel": "self_attn.o_proj",
-    "blocks.mlp_norm.gain": "post_attention_layernorm",
-    "blocks.mlp.gate.kernel": "mlp.gate_proj",
-    "blocks.mlp.up.kernel": "mlp.up_proj",
-    "blocks.mlp.down.kernel": "mlp.down_proj",
+MODULES = {
+    "attention_norm": "input_layernorm",
+    "attention.query": "self_attn.q_proj",
+    "attention.key": "self_attn.k_proj",
+    "attention.value": "self_attn.v_proj",
+    "attention.output": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "mlp.gate": "mlp.gate_proj",
+    "mlp.up": "mlp.up_proj",
+    "mlp.down": "mlp.down_proj",
 }
+_ADAPTERS = {"lora_a": "lora_A", "lora_b": "lora_B"}
 
 
-def to_hugging_face(name: str, slices: Iterable[np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
-    """The tensors of one weight, which comes in consecutive slices along its first axis."""
+def tensor_names(name: str, layers: int) -> list[str]:
+    """One for each layer of a stacked weight, and just one for the others."""
     if name in _WHOLE:
-        yield _WHOLE[name], np.concatenate(list(slices))
-        return
-    for index, layer in enumerate(layer for layers in slices for layer in layers):
-        # torch keeps a matrix as [out, in]. safetensors would write a transposed view in its original order.
-        yield f"model.layers.{index}.{_PER_LAYER[name]}.weight", np.ascontiguousarray(layer.T)
+        return [_WHOLE[name]]
+    module, _, leaf = name.removeprefix("blocks.").rpartition(".")
+    names = [f"model.layers.{layer}.{MODULES[module]}" for layer in range(layers)]
+    return [f"base_model.model.{n}.{_ADAPTERS[leaf]}.weight" if leaf in _ADAPTERS else f"{n}.weight" for n in names]
+
+
+def is_stacked(name: str) -> bool:
+    return name not in _WHOLE

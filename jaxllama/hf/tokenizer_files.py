@@ -5,16 +5,7 @@ from typing import Any
 from tokenizers import processors
 
 from jaxllama.common import paths
-from jaxllama.common.errors import RunError
 from jaxllama.data.tokenizers.base import Tokenizer
-
-# The kinds of text on which converted tokenizers are known to go wrong.
-PROBES = (
-    "Hello world",
-    " a leading space, and a trailing one ",
-    "def f(x):\n    if x:\n\t\treturn  1234567.5\n\n",
-    "naïve café 🦙🎉 你好，世界。",
-)
 
 
 def write(folder: str, tokenizer: Tokenizer, add_bos: bool, max_length: int) -> None:
@@ -39,9 +30,3 @@ def write(folder: str, tokenizer: Tokenizer, add_bos: bool, max_length: int) -> 
         "model_max_length": max_length,
     }
     paths.write_json(f"{folder}/tokenizer_config.json", config)
-    for text, expected in zip(PROBES, tokenizer.encode(PROBES), strict=True):
-        found = converted.encode(text, add_special_tokens=False).ids
-        if found != list(expected):
-            raise RunError(
-                f"the exported tokenizer would give {found} for {text!r}, but training gave {list(expected)}"
-            )

@@ -42,16 +42,35 @@ def _visible(pattern: Pattern, length: int) -> jax.Array:
     return visible_BTS
 
 
-def _reference(rate: float, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern) -> jax.Array:
-    _, T, H, E = q_BTHE.shape
+def _weigh(
+    q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, bias_BHTS: jax.Array, drop: Callable[..., jax.Array]
+) -> jax.Array:
+    _, _, H, E = q_BTHE.shape
     k_BSHE, v_BSHE = (jnp.repeat(x, H // x.shape[2], axis=2) for x in (k_BSKE, v_BSKE))
     with full_precision_for(q_BTHE.dtype):
         scores_BHTS = jnp.einsum("bthe,bshe->bhts", q_BTHE, k_BSHE, preferred_element_type=jnp.float32) * E**-0.5
-        if pattern.alibi_slopes_H is not None:
-            scores_BHTS += pattern.alibi_slopes_H[:, None, None] * (jnp.arange(T) - jnp.arange(T)[:, None])
-        weights_BHTS = jax.nn.softmax(jnp.where(_visible(pattern, T)[:, None], scores_BHTS, -jnp.inf))
-        weights_BHTS = dropout(weights_BHTS, rate, pattern.dropout_keys_BH)
-        return jnp.einsum("bhts,bshe->bthe", weights_BHTS.astype(v_BSHE.dtype), v_BSHE)
+        return jnp.einsum("bhts,bshe->bthe", drop(jax.nn.softmax(scores_BHTS + bias_BHTS)).astype(v_BSHE.dtype), v_BSHE)
+
+
+def _bias(visible_BTS: jax.Array, offsets_BTS: jax.Array, slopes_H: jax.Array | None) -> jax.Array:
+    alibi_BHTS = 0.0 if slopes_H is None else slopes_H[:, None, None] * offsets_BTS[:, None]
+    return jnp.where(visible_BTS[:, None], alibi_BHTS, -jnp.inf)
+
+
+def _reference(rate: float, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern) -> jax.Array:
+    places = jnp.arange(q_BTHE.shape[1])
+    bias_BHTS = _bias(_visible(pattern, len(places)), (places - places[:, None])[None], pattern.alibi_slopes_H)
+    return _weigh(q_BTHE, k_BSKE, v_BSKE, bias_BHTS, lambda weights: dropout(weights, rate, pattern.dropout_keys_BH))
+
+
+def attend_to_cache(
+    q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, places_BT: jax.Array, prefix_lengths_B: Any, slopes_H: Any
+) -> jax.Array:
+    """For generation: the queries are at `places_BT` among the keys."""
+    places_S = jnp.arange(k_BSKE.shape[1])
+    offsets_BTS = places_S - places_BT[:, :, None]
+    visible_BTS = (offsets_BTS <= 0) | (places_S < prefix_lengths_B[:, None, None])
+    return _weigh(q_BTHE, k_BSKE, v_BSKE, _bias(visible_BTS, offsets_BTS, slopes_H), lambda weights: weights)
 
 
 def _cudnn(rate: float, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern) -> jax.Array:

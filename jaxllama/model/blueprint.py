@@ -22,7 +22,7 @@ Weights = dict[str, jax.Array]
 class WeightSpec:
     shape: tuple[int, ...]
     axes: Axes
-    role: str  # "projection", "embedding", "head" or "norm". Rank cannot tell: stacked norm gains have rank 2.
+    role: str  # "projection", "embedding", "head", "norm" or "adapter". Rank cannot tell: norms are stacked too.
 
 
 def _named_params(model: Llama) -> dict[str, Any]:
@@ -38,6 +38,7 @@ class Blueprint:
             name: WeightSpec(param.shape, ("layers",) * name.startswith("blocks.") + param.axes, param.role)
             for name, param in _named_params(abstract).items()
         }
+        self.trained = [name for name, spec in self.specs.items() if spec.role == "adapter" or not execution.lora.rank]
         self._graph, state = nnx.split(abstract)
         self._params = list(nnx.to_flat_state(state))
 
@@ -58,7 +59,11 @@ class Blueprint:
 
         The embedding is not: its gradient is a running sum over a token's occurrences, which bfloat16 would round away.
         """
-        return self.specs[name].role in ("projection", "head")
+        return self.specs[name].role in ("projection", "head", "adapter")
+
+    def frozen_dtype(self, name: str) -> str:
+        """For a weight that is not trained, and so needs no float32 master copy."""
+        return "float32" if self.specs[name].role == "norm" else self.execution.dtype
 
     def compute_copy(self, weights: Weights) -> Weights:
         return {name: w.astype(self.execution.dtype) if self.is_cast(name) else w for name, w in weights.items()}
@@ -72,4 +77,5 @@ class Blueprint:
         model = self.settings
         projections = sum(math.prod(spec.shape) for spec in self.specs.values() if spec.role == "projection")
         attention = 2 * model.num_layers * model.num_heads * model.head_size * seq_len
-        return 6 * (projections + model.vocab_size * model.hidden_size + attention)
+        passes = 2 if self.execution.lora.rank else 3  # a frozen matrix needs no gradient of its own
+        return 2 * passes * (projections + model.vocab_size * model.hidden_size) + 6 * attention

@@ -4,20 +4,38 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxllama.kernels.dropout import dropout
 from jaxllama.kernels.matmul import matmul
-from jaxllama.model.settings import ModelSettings
+from jaxllama.model.settings import LORA_TARGETS, LoraSettings, ModelSettings
 from jaxllama.parallel.layout import constrain
 
 
 class Projection(nnx.Module):
-    """Every weight matmul in a block."""
+    """Every weight matmul in a block, with its LoRA adapter (Hu et al., 2021) if it has one."""
 
-    def __init__(self, shape: tuple[int, int], axes: tuple[str, str], std: float, rngs: nnx.Rngs) -> None:
-        self.kernel = nnx.Param(std * jax.random.normal(rngs(), shape), axes=axes, role="projection")
+    def __init__(
+        self, target: str, shape: tuple[int, int], axes: tuple[str, str], std: float, lora: LoraSettings, rngs: nnx.Rngs
+    ) -> None:
+        key = rngs()
+        self.kernel = nnx.Param(std * jax.random.normal(key, shape), axes=axes, role="projection")
         self.output_axis = axes[1]
+        self.lora = lora if lora.rank and target in lora.chosen else None
+        self.salt = list(LORA_TARGETS).index(target)  # so that each adapter drops other inputs
+        if self.lora:  # as in PEFT: the second factor is zero, so the model starts unchanged
+            bound = shape[0] ** -0.5
+            first = jax.random.uniform(jax.random.fold_in(key, 1), (shape[0], lora.rank), minval=-bound, maxval=bound)
+            self.lora_a = nnx.Param(first, axes=(axes[0], None), role="adapter")
+            self.lora_b = nnx.Param(jnp.zeros((lora.rank, shape[1])), axes=(None, axes[1]), role="adapter")
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return constrain(matmul(x, self.kernel[...]), "batch", "length", self.output_axis)
+    def __call__(self, x: jax.Array, keys_B: jax.Array | None) -> jax.Array:
+        y = matmul(x, self.kernel[...])
+        if self.lora:
+            own_keys_B = (
+                None if keys_B is None else jax.vmap(lambda key: jax.random.fold_in(key, 2**30 + self.salt))(keys_B)
+            )
+            narrow = matmul(dropout(x, self.lora.dropout, own_keys_B), self.lora_a[...])
+            y += matmul(self.lora.scale * narrow, self.lora_b[...])
+        return constrain(y, "batch", "length", self.output_axis)
 
 
 class RMSNorm(nnx.Module):
@@ -40,7 +58,7 @@ class LayerNorm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(settings.hidden_size), axes=(None,), role="norm")
 
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
-        return jax.nn.standardize(x_BTD, epsilon=1e-5) * self.gain[...] + self.bias[...]
+        return jax.nn.standardize(x_BTD.astype(jnp.float32), epsilon=1e-5) * self.gain[...] + self.bias[...]
 
 
 def token_table(settings: ModelSettings, role: str, init: str, rngs: nnx.Rngs) -> nnx.Param:

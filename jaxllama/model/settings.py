@@ -1,4 +1,4 @@
-"""The `model` section of the config."""
+"""The `model` and `lora` sections of the config."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,10 @@ from jaxllama.common.errors import UserError, require, require_at_least, require
 
 REMAT_POLICIES = ("none", "keep_matmuls", "keep_qkv", "full")
 ATTENTION_KERNELS = ("auto", "cudnn", "reference")
+LORA_TARGETS = {
+    **{"q": "attention.query", "k": "attention.key", "v": "attention.value", "o": "attention.output"},
+    **{"gate": "mlp.gate", "up": "mlp.up", "down": "mlp.down"},
+}
 
 
 @dataclass(frozen=True)
@@ -96,3 +100,26 @@ class ModelSettings:
             self.head_size % 2 == 0 or self.position != "rope",
             f"the head size is {self.head_size}, but RoPE rotates pairs of channels; set an even model.head_size",
         )
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    rank: int = 0
+    alpha: float = 32.0
+    dropout: float = 0.0
+    targets: str = "q,v"
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "lora", self, "rank")
+        require_positive("lora", self, "alpha")
+        require(0 <= self.dropout < 1, f"lora.dropout={self.dropout} is out of range; use at least 0 and less than 1")
+        for target in self.chosen:
+            require_choice("lora.targets", target, LORA_TARGETS)
+
+    @property
+    def chosen(self) -> list[str]:
+        return list(dict.fromkeys(target.strip().removesuffix("_proj") for target in self.targets.split(",")))
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank

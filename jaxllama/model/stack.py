@@ -15,14 +15,14 @@ _KEPT = {
 
 
 def run_stack(
-    blocks: Any, x_BTD: jax.Array, context: Any, keys_BL: jax.Array | None, *, remat: str, unroll: bool
-) -> jax.Array:
-    """Applies `block(x, context, dropout keys)` for each layer in turn."""
+    blocks: Any, x_BTD: jax.Array, context: Any, per_layer: tuple[Any, ...], *, remat: str, unroll: bool
+) -> tuple[jax.Array, Any]:
+    """Applies `block(x, context, *its slice of per_layer)` for each layer in turn, and stacks their second results."""
 
-    def layer(x_BTD: jax.Array, inputs: tuple[Callable[..., jax.Array], jax.Array | None]) -> tuple[jax.Array, None]:
-        block, keys_B = inputs
-        return block(x_BTD, context, keys_B), None
+    def layer(x_BTD: jax.Array, inputs: tuple[Callable[..., Any], tuple[Any, ...]]) -> tuple[jax.Array, Any]:
+        block, own = inputs
+        return block(x_BTD, context, *own)
 
     # A rolled loop already stops the compiler from merging the recomputation with the original.
     body = layer if remat == "none" else jax.checkpoint(layer, policy=_KEPT[remat], prevent_cse=unroll)
-    return jax.lax.scan(body, x_BTD, (blocks, None if keys_BL is None else keys_BL.T), unroll=unroll)[0]
+    return jax.lax.scan(body, x_BTD, (blocks, per_layer), unroll=unroll)

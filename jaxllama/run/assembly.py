@@ -67,6 +67,7 @@ def fitting_engine(config: Config, devices: Sequence[jax.Device] | None) -> Engi
         config.train,
         config.data.seq_len,
         layout,
+        lora=config.lora,
         seed=config.seed,
         weight_stats=config.log.weight_stats,
     )

@@ -10,8 +10,12 @@ from fractions import Fraction
 from typing import Any
 
 import jax
+import numpy as np
+import optax
 
+from jaxllama.common.batch import Batch
 from jaxllama.common.console import log
+from jaxllama.config import schema
 from jaxllama.config.schema import Config
 from jaxllama.data.corpus import SyntheticCorpus
 from jaxllama.data.loader import Loader, prefetch
@@ -23,17 +27,30 @@ from jaxllama.data.sources import Source
 from jaxllama.data.spans import Span
 from jaxllama.data.tokenizers import loading
 from jaxllama.parallel import chips, processes
-from jaxllama.run import assembly
-from jaxllama.training import memory
+from jaxllama.run import assembly, origin
+from jaxllama.training import memory, wandb_writer
+from jaxllama.training.engine import Engine
 from jaxllama.training.schedule import Position, Step
+from jaxllama.training.step import (
+    Controls,
+    TrainState,
+    loss_and_gradients,
+    sum_over_passes,
+    token_losses,
+    with_dropout_keys,
+)
 
 _ROUNDS = 3
 _ROUND_SECONDS = 3  # long enough for a GPU to settle at the clock speed that its power limit allows
 _MAX_ROUND_STEPS = 50
 
 
-def benchmark(config: Config, devices: Sequence[jax.Device] | None = None) -> dict[str, Any]:
-    config = assembly.start_runtime(config)
+def benchmark(
+    config: Config, flags: Sequence[str] = (), *, phases: bool = True, devices: Sequence[jax.Device] | None = None
+) -> dict[str, Any]:
+    wandb_writer.check_installed(config.log.wandb_project)
+    # Random weights take as long as real ones, so only the shape of init_from is read.
+    config = origin.adopt(assembly.start_runtime(config), flags)
     vocab_size = assembly.stated_vocab_size(config) or loading.load(config.data.tokenizer).vocab_size
     config = assembly.with_vocab_size(config, vocab_size)
     engine = assembly.fitting_engine(config, devices)
@@ -65,10 +82,15 @@ def benchmark(config: Config, devices: Sequence[jax.Device] | None = None) -> di
         steps = processes.on_leader(lambda: min(_MAX_ROUND_STEPS, math.ceil(_ROUND_SECONDS / second)))
         seconds = statistics.median(seconds_per_step(steps) for _ in range(_ROUNDS))
 
-    speed, peak = batch_size * engine.seq_len / seconds, chips.peak_memory(engine.layout.device)
+        peak = chips.peak_memory(engine.layout.device)
+        parts = _phases(engine, state, next(batches)[1], seconds, steps) if phases else {}
+
+    speed = batch_size * engine.seq_len / seconds
     result = {
         "tokens_per_second": speed,
+        "tokens_per_second_per_device": speed / engine.layout.mesh.size,
         "step_ms": 1000 * seconds,
+        **parts,
         "mfu": engine.mfu(speed * engine.blueprint.flops_per_token(engine.seq_len)),
         "peak_gib": None if peak is None else peak / 2**30,
         "compile_seconds": max(0, first - seconds),
@@ -79,7 +101,34 @@ def benchmark(config: Config, devices: Sequence[jax.Device] | None = None) -> di
             f"{key}: {x:,.3f}" if isinstance(x, float) else f"{key}: {x or 'unknown'}" for key, x in result.items()
         )
     )
+    if config.log.wandb_project and processes.is_leader():
+        wandb_writer.log_once(config.log.wandb_project, "benchmark", schema.to_dict(config), result)
     return result
+
+
+def _phases(engine: Engine, state: TrainState, batch: Batch, step_seconds: float, repeats: int) -> dict[str, float]:
+    """The step is one program, so its parts are differences: of the loss alone, the gradient too, and the whole."""
+
+    def keyed(batch: Batch) -> Batch:
+        return with_dropout_keys(batch, Controls(0, np.uint32(0), 0))
+
+    def forward(state: TrainState, batch: Batch) -> jax.Array:
+        weights = engine.blueprint.compute_copy(state.all_weights)
+        return sum_over_passes(lambda rows: token_losses(engine.blueprint, weights, rows)[0].sum(), keyed(batch))
+
+    def gradient(state: TrainState, batch: Batch) -> jax.Array:
+        return optax.tree.norm(loss_and_gradients(engine.recipe, state.weights, keyed(batch), frozen=state.frozen))
+
+    def milliseconds(function: Any) -> float:
+        jax.block_until_ready(function(state, batch))
+        started = time.perf_counter()
+        for _ in range(repeats):
+            jax.block_until_ready(function(state, batch))
+        return 1000 * (time.perf_counter() - started) / repeats
+
+    loss_ms, gradient_ms = (milliseconds(engine.jit(function)) for function in (forward, gradient))
+    rest = {"backward_ms": gradient_ms - loss_ms, "optimizer_ms": 1000 * step_seconds - gradient_ms}
+    return {"forward_ms": loss_ms, **{name: max(0.0, value) for name, value in rest.items()}}
 
 
 def _objective_like(settings: DataSettings, eos_id: int) -> Causal:

@@ -14,6 +14,7 @@ _FREE_SECTIONS = ("mesh", "checkpoint", "eval", "stop", "log", "distributed")
 _FREE_KEYS = (
     "run_dir",
     "fork_from",
+    "init_from",
     "model.remat",
     "model.attention",
     "data.valid",
@@ -48,6 +49,7 @@ _FORK_MODEL_KEYS = (
     "model.hidden_dropout",
     "model.attention_dropout",
 )
+_FORK_FIXED_KEYS = ("optimizer.name", "lora.rank", "lora.alpha", "lora.targets")
 
 
 def differences(saved: Config, now: Config, among: Callable[[str], bool]) -> str:
@@ -110,7 +112,7 @@ def _moves_learning_rate(old: Schedule, new: Schedule) -> bool:
 def check_fork(record: dict[str, Any], now: Config) -> None:
     saved = schema.from_dict(record["config"])
     changes = differences(
-        saved, now, lambda key: key == "optimizer.name" or (key.startswith("model.") and key not in _FORK_MODEL_KEYS)
+        saved, now, lambda key: key in _FORK_FIXED_KEYS or (key.startswith("model.") and key not in _FORK_MODEL_KEYS)
     )
     require(
         not changes, f"fork_from={now.fork_from} keeps that run's model and optimizer, but {changes}; undo the change"

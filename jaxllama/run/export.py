@@ -1,58 +1,66 @@
-"""From a run directory to a Hugging Face folder. It only reads the run, so a live one is safe to export."""
+"""From a checkpoint to a Hugging Face model or a PEFT adapter. It only reads, so a live run is safe to export."""
 
+import functools
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError
 
-from jaxllama.checkpoint.folders import Damaged, StepFolders
-from jaxllama.checkpoint.slices import read_slices
+from jaxllama.checkpoint.folders import StepFolders
 from jaxllama.common import paths
 from jaxllama.common.console import log
 from jaxllama.common.errors import RunError, UserError, require
-from jaxllama.config import schema
-from jaxllama.data.encoding import Encoder
-from jaxllama.data.tokenizers import loading
-from jaxllama.hf import config_json, names, tensor_files, tokenizer_files
-from jaxllama.run.directory import check_config_version
+from jaxllama.hf import adapter_config, config_json, names, tensor_files, tokenizer_files, verification
+from jaxllama.model.blueprint import Blueprint, WeightSpec
+from jaxllama.model.llama import Execution
+from jaxllama.run import inference, origin, pretrained
+from jaxllama.run.origin import Origin
+
+_CHECKED_TOKENS = 64
+_SLICE_ROWS = 4096
 
 
-def export(checkpoint: str, out: str, step: int | None = None, dtype: str = "bfloat16") -> None:
-    run_dir, out = paths.absolute(checkpoint), paths.absolute(out)
+def export(
+    checkpoint: str,
+    out: str,
+    step: int | None = None,
+    dtype: str = "bfloat16",
+    *,
+    merge_lora: bool = False,
+    check_logits: bool = True,
+) -> None:
+    out = paths.absolute(out)
     require(not paths.is_remote(out), f"--out={out} is not a local folder; export here, then upload the folder")
     require(
         not os.path.lexists(out) or (os.path.isdir(out) and not os.listdir(out)),
         f"--out={out} already exists, and export replaces nothing; remove it or choose another",
     )
-    check_config_version(run_dir)
-    folders = StepFolders(run_dir)
     while True:
-        chosen = _choose_step(folders, step)
+        source = origin.describe(checkpoint, step)
+        has_adapter = bool(source.run_config and source.run_config.lora.rank)
+        require(
+            has_adapter or not merge_lora, f"--merge_lora needs a LoRA run, and {checkpoint} is not one; leave it out"
+        )
         try:
             with _whole_or_nothing(out) as folder:
-                _write(run_dir, folders.path(chosen), folders.record(chosen), folder, dtype)
-        except Damaged as damage:
-            if chosen in folders.steps():
-                raise UserError(f"{folders.path(chosen)} is damaged: {damage}; choose another with --step") from None
-            log.warning(f"the run deleted step {chosen} while it was being read")
+                if has_adapter and not merge_lora:
+                    _write_adapter(source, folder, dtype)
+                else:
+                    _write_model(source, folder, dtype, check_logits)
+        except UserError:
+            if not source.record or source.record["step"] in StepFolders(source.run_dir).steps():
+                raise
+            log.warning(f"the run deleted step {source.record['step']} while it was being read")
         else:
-            log.info(f"exported step {chosen} of {run_dir} to {out}")
+            what = f"step {source.record['step']} of {source.name}" if source.record else source.name
+            log.info(f"exported {what} to {out}" + " as a PEFT adapter" * (has_adapter and not merge_lora))
             return
-
-
-def _choose_step(folders: StepFolders, step: int | None) -> int:
-    steps = folders.steps()
-    require(steps, f"{folders.root} holds no checkpoint; set --checkpoint to the run_dir of a run that has saved")
-    require(
-        step is None or step in steps, f"--step={step} is not in {folders.root}; it has {', '.join(map(str, steps))}"
-    )
-    return steps[-1] if step is None else step
 
 
 @contextmanager
@@ -69,25 +77,65 @@ def _whole_or_nothing(out: str) -> Iterator[str]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write(run_dir: str, path: str, record: dict[str, Any], folder: str, dtype: str) -> None:
-    config = schema.from_dict(record["config"])
-    tokenizer = loading.restore(f"{run_dir}/tokenizer")
-    model = config_json.to_hugging_face(config.model, config.data.seq_len)
+def _write_model(source: Origin, folder: str, dtype: str, check_logits: bool) -> None:
+    settings, encoder = inference.model_of(source), inference.encoder_of(source)
+    tokenizer, model = encoder.tokenizer, config_json.to_hugging_face(settings, source.context)
     special = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
     paths.write_json(f"{folder}/config.json", {**model, **special, "torch_dtype": dtype, "dtype": dtype})
-    paths.write_json(f"{folder}/generation_config.json", special)
-    add_bos = Encoder.create(config.data, tokenizer).add_bos
-    tokenizer_files.write(folder, tokenizer, add_bos, model["max_position_embeddings"])
+    stops = {"eos_token_id": list(source.stop_ids)} if len(source.stop_ids) > 1 else {}
+    paths.write_json(f"{folder}/generation_config.json", special | stops)
+    blueprint = Blueprint(settings, Execution())
+    _write_checked(source, folder, "model", blueprint.specs, dtype)
+    if obstacle := verification.logits_obstacle(blueprint.parameter_count) if check_logits else "--skip_logits":
+        log.info(f"the logits were not compared with transformers': {obstacle}")
+        return
+    tokens = np.random.default_rng(0).integers(0, tokenizer.vocab_size, (1, min(_CHECKED_TOKENS, source.context)))
+    difference = verification.compare_logits(folder, tokens, _logits(source, blueprint, tokens, dtype))
+    log.info(f"transformers gives our logits to within {difference:.1e}")
 
-    def cast(name: str, values: np.ndarray) -> np.ndarray:
-        with np.errstate(over="ignore"):
-            result = values.astype(jnp.dtype(dtype))
-        overflowed = dtype == "float16" and (np.isinf(result) & np.isfinite(values)).any()
-        require(not overflowed, f"{name} has values too large for --dtype=float16; use bfloat16")
-        return result
+
+def _logits(source: Origin, blueprint: Blueprint, tokens: np.ndarray, dtype: str) -> np.ndarray:
+    """From the checkpoint itself, rounded as the export was."""
+    device = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    abstract = {
+        name: jax.ShapeDtypeStruct(spec.shape, dtype, sharding=device) for name, spec in blueprint.specs.items()
+    }
+    model = blueprint.assemble(pretrained.open_weights(source, blueprint.specs).load(abstract))
+    return np.asarray(jax.jit(lambda model: model(tokens) @ model.head_VD.T.astype(jnp.float32))(model))
+
+
+def _write_adapter(source: Origin, folder: str, dtype: str) -> None:
+    config = source.run_config
+    assert config
+    config_json.to_hugging_face(config.model, source.context)  # refuses a base that transformers cannot load
+    paths.write_json(f"{folder}/adapter_config.json", adapter_config.to_peft(config.lora, config.init_from))
+    blueprint = Blueprint(config.model, Execution(lora=config.lora))
+    _write_checked(source, folder, "adapter_model", {name: blueprint.specs[name] for name in blueprint.trained}, dtype)
+
+
+def _write_checked(source: Origin, folder: str, stem: str, specs: Mapping[str, WeightSpec], dtype: str) -> None:
+    encoder, weights, digests = inference.encoder_of(source), pretrained.open_weights(source, specs), {}
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        for name, recorded in record["arrays"]["weights"].items():
-            yield from names.to_hugging_face(name, (cast(name, part) for part in read_slices(path, name, recorded)))
+        for name, spec in specs.items():
+            for layer, theirs in enumerate(names.tensor_names(name, spec.shape[0])):
+                tensor = _tensor(weights, name, layer if names.is_stacked(name) else None, spec, dtype)
+                digests[theirs] = verification.digest(tensor)
+                yield theirs, np.ascontiguousarray(tensor)  # safetensors would write a transposed view untransposed
 
-    tensor_files.write(folder, tensors())
+    tokenizer_files.write(folder, encoder.tokenizer, encoder.add_bos, source.context)
+    tensor_files.write(folder, stem, tensors())
+    verification.check_tensors(folder, digests)
+    verification.check_tokenizer(folder, encoder.tokenizer, encoder.add_bos)
+    log.info(f"read back all {len(digests)} tensors and the tokenizer")
+
+
+def _tensor(weights: pretrained.Pretrained, name: str, layer: int | None, spec: WeightSpec, dtype: str) -> np.ndarray:
+    shape = spec.shape if layer is None else spec.shape[1:]
+    read, result = functools.partial(weights.read, name, layer), np.empty(shape, jnp.dtype(dtype))
+    for first in range(0, shape[0], _SLICE_ROWS):
+        index = (slice(first, min(first + _SLICE_ROWS, shape[0])), *(slice(None) for _ in shape[1:]))
+        with np.errstate(over="ignore"):
+            result[index] = read(index)
+        require(np.isfinite(result[index]).all(), f"{name} has values that --dtype={dtype} cannot hold; use float32")
+    return result if layer is None else result.T

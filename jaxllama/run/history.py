@@ -1,4 +1,4 @@
-"""Where a launch starts: a checkpoint in `run_dir`, else the one that `fork_from` names, else nothing."""
+"""Where a launch starts: a checkpoint in `run_dir`, else the one that `fork_from` names, else `init_from`."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -13,8 +13,9 @@ from jaxllama.config import schema
 from jaxllama.config.schema import Config
 from jaxllama.data.mixture import Mixture, Origin
 from jaxllama.parallel import processes
-from jaxllama.run import compatibility
+from jaxllama.run import base, compatibility, pretrained
 from jaxllama.run.directory import RunDirectory, check_config_version
+from jaxllama.run.origin import describe
 from jaxllama.training import saving
 from jaxllama.training.engine import Engine
 from jaxllama.training.schedule import Position, Schedule, Step
@@ -122,8 +123,20 @@ class History:
         )
 
     def restore(self, config: Config, engine: Engine) -> TrainState:
+        if self.record is None:
+            state = _first_state(config, engine)
+        else:
+            state = self._restore(config, engine)._replace(
+                frozen=base.restore(self.run_dir, engine.abstract_state.frozen)
+            )
+        if self.record is None or self.is_fork:
+            base.save(self._directory.path, state.frozen)
+        return state
+
+    def _restore(self, config: Config, engine: Engine) -> TrainState:
         """Falls back to older checkpoints, and leaves `record` at the one that it returns."""
-        while self.record:
+        while True:
+            assert self.record
             # A fork into float16 starts its loss scale afresh, and one out of it leaves the scale behind.
             fresh_scale = self.is_fork and "loss_scale" not in self.record["arrays"]
             abstract = engine.abstract_state._replace(loss_scale=None) if fresh_scale else engine.abstract_state
@@ -140,12 +153,20 @@ class History:
             log.info(f"{'forking' if self.is_fork else 'resuming'} from {self._folders.path(self.step)}")
             state = saving.from_groups(groups, abstract)
             return state._replace(loss_scale=engine.initial_scale()) if fresh_scale else state
-        log.info(f"no checkpoint in {self.run_dir}: starting from step 0")
-        return engine.initial_state()
 
     def _set_damage_aside(self) -> None:
         for step in self._damage:
             log.warning(f"moved the damaged step {step} to {self._folders.set_aside(step)}")
+
+
+def _first_state(config: Config, engine: Engine) -> TrainState:
+    weights_from = f", with the weights of {config.init_from}" if config.init_from else ""
+    log.info(f"no checkpoint in {config.run_dir}: starting from step 0{weights_from}")
+    if not config.init_from:
+        return engine.initial_state()
+    specs = {name: spec for name, spec in engine.blueprint.specs.items() if spec.role != "adapter"}
+    abstract = {name: engine.abstract_state.all_weights[name] for name in specs}
+    return engine.initial_state(pretrained.open_weights(describe(config.init_from), specs).load(abstract))
 
 
 def _lost_commits(directory: RunDirectory) -> list[int]:

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 import jax
 
 from jaxllama.common.console import log
-from jaxllama.common.errors import Diverged, RunError, UserError
+from jaxllama.common.errors import Diverged, RunError, UserError, require
 from jaxllama.common.signals import Interrupted, Signals
 from jaxllama.config.schema import Config
 from jaxllama.data import summary
 from jaxllama.parallel import processes
-from jaxllama.run import assembly, compatibility, inputs
+from jaxllama.run import assembly, compatibility, inputs, origin
 from jaxllama.run.directory import RunDirectory
 from jaxllama.run.history import History
 from jaxllama.run.training_run import TrainingRun
@@ -51,6 +51,7 @@ def train(
             with directory.claimed():
                 _stop_before_starting(config, directory, "kill_switch")
             return
+        config = origin.adopt(config, flags)
         # A new run that cannot fit leaves no folder behind. An old one has a status, which must say so.
         if not processes.on_leader(directory.status):
             _check_fit(config, devices)
@@ -78,6 +79,10 @@ def _set_up(
     """Quick refusals come before slow work. Returns nothing if the run has already finished."""
     history = History(config, directory)
     saved = history.config
+    require(
+        saved or config.init_from or not config.lora.rank,
+        f"lora.rank={config.lora.rank} would adapt random weights; name a model with --config.init_from=MODEL",
+    )
     if saved and config.data.tokenizer == saved.data.tokenizer:
         history.check(config if config.model.vocab_size else assembly.with_vocab_size(config, saved.model.vocab_size))
         same_data = not compatibility.differences(saved, config, lambda key: key in compatibility.DATA_KEYS)

@@ -14,10 +14,11 @@ from jaxllama.data.catalog import Catalog, encoder_for
 from jaxllama.data.listing import Listing, list_sources
 from jaxllama.data.tokenizers import loading, training
 from jaxllama.data.tokenizers.base import Tokenizer
+from jaxllama.run import origin
 
 
-def prepare(config: Config, workers: int = 0, share: tuple[int, int] | None = None) -> None:
-    config = with_folders(config, several_hosts=share is not None)
+def prepare(config: Config, workers: int = 0, share: tuple[int, int] | None = None, flags: Sequence[str] = ()) -> None:
+    config = with_folders(origin.adopt(config, flags), several_hosts=share is not None)
     catalog = open_catalog(config)
     if not catalog.prepare(workers, share or (0, 1)):
         log.info("this shard is done; the data is ready once the others are too")

@@ -13,6 +13,7 @@ from jaxllama.config.schema import Config
 from jaxllama.data.datasets import Datasets
 from jaxllama.data.encoding import Encoder
 from jaxllama.data.loader import Loader, prefetch
+from jaxllama.model.sampling import Sampling
 from jaxllama.parallel import processes
 from jaxllama.run.directory import RunDirectory
 from jaxllama.run.history import Course, History
@@ -47,7 +48,14 @@ class TrainingRun:
         token_bytes = self.encoder.tokenizer.token_bytes()
         self._last_step = self.course.schedule.last_step
         self._evaluator = Evaluator(self.engine, token_bytes, config.train.batch_size, config.eval.batches)
-        self._sampler = Sampler(self.engine, self.encoder, config.eval.prompts, config.seed)
+        self._sampler = Sampler(
+            self.engine,
+            self.encoder,
+            config.eval.prompts,
+            config.seed,
+            Sampling(0.7, 40, bidirectional_prompt=config.data.objective in ("prefix", "pairs")),
+            new_tokens=64,
+        )
         self._writer = Writer(directory.checkpoints, config.checkpoint, directory.on_saved)
         self._saver = Saver(self._writer, config.checkpoint, self._last_step, self._record)
         on_hang = functools.partial(directory.report_early_end, "failed", "hang")
@@ -119,10 +127,10 @@ class TrainingRun:
         return self.course.record(self.config, step)
 
     def _evaluate(self, step: int, state: TrainState, groups: dict[str, Any]) -> None:
-        for line in self._evaluator.lines(step, state.weights, groups):
+        for line in self._evaluator.lines(step, state.all_weights, groups):
             self._reporter.write(line)
 
     def _show(self, step: int, state: TrainState) -> None:
         self._evaluate(step, state, self.data.valid)
-        for line in self._sampler.lines(step, state.weights):
+        for line in self._sampler.lines(step, state.all_weights):
             self._reporter.write(line)

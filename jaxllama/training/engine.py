@@ -12,9 +12,9 @@ from jaxllama.common.batch import Batch
 from jaxllama.common.console import size
 from jaxllama.common.errors import require
 from jaxllama.kernels import attention
-from jaxllama.model.blueprint import Blueprint
+from jaxllama.model.blueprint import Blueprint, Weights
 from jaxllama.model.llama import Execution
-from jaxllama.model.settings import ModelSettings
+from jaxllama.model.settings import LoraSettings, ModelSettings
 from jaxllama.optim import chain
 from jaxllama.optim.loss_scale import LossScaler, NoScaler, ScaleState
 from jaxllama.optim.settings import OptimizerSettings
@@ -25,8 +25,43 @@ from jaxllama.training.schedule import Step
 from jaxllama.training.settings import TrainSettings
 from jaxllama.training.step import Controls, Recipe, Stats, TrainState, initial_state, train_step
 
+_NO_LORA = LoraSettings()
 
-class Engine:
+
+class Runner:
+    """A model on a mesh: all that evaluating and sampling need."""
+
+    def __init__(
+        self,
+        model: ModelSettings,
+        dtype: str,
+        seq_len: int,
+        layout: Layout,
+        batch_shape: tuple[int, int],
+        lora: LoraSettings = _NO_LORA,
+    ) -> None:
+        _check_tensor_axis(model, layout.mesh.shape["tensor"])
+        self.layout = layout
+        self.seq_len = seq_len
+        self.batch_shape = batch_shape
+        features = {"alibi": model.position == "alibi", "dropout": model.attention_dropout > 0}
+        work = attention.Workload(layout.device, dtype, model.head_size, seq_len, **features)
+        kernel, self.attention_note = attention.choose(model.attention, work)
+        # On an H100 a rolled loop over the layers takes 22% longer. Elsewhere unrolling only slows compilation.
+        self.blueprint = Blueprint(model, Execution(dtype, kernel, layout.device.platform == "gpu", lora))
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        """`jax.jit`, with this mesh visible to the layers and this chip's compiler options."""
+
+        def on_mesh(*arguments: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(self.layout.mesh.abstract_mesh):
+                return function(*arguments)
+
+        on_mesh.__name__ = getattr(function, "func", function).__name__
+        return jax.jit(on_mesh, compiler_options=chips.compiler_options(self.layout.device.platform), **options)
+
+
+class Engine(Runner):
     def __init__(
         self,
         model: ModelSettings,
@@ -35,29 +70,25 @@ class Engine:
         seq_len: int,
         layout: Layout,
         *,
+        lora: LoraSettings = _NO_LORA,
         seed: int = 0,
         weight_stats: bool = False,
     ) -> None:
-        _check_tensor_axis(model, layout.mesh.shape["tensor"])
-        self.layout = layout
-        self.seq_len = seq_len
-        self.batch_shape = layout.batch_shape(train.batch_size, train.microbatch_size)
-        self._batch_size, self._seed = train.batch_size, np.uint32(seed)
-        features = {"alibi": model.position == "alibi", "dropout": model.attention_dropout > 0}
-        work = attention.Workload(layout.device, train.dtype, model.head_size, seq_len, **features)
-        kernel, self.attention_note = attention.choose(model.attention, work)
-        # On an H100 a rolled loop over the layers takes 22% longer. Elsewhere unrolling only slows compilation.
-        self.blueprint = Blueprint(model, Execution(train.dtype, kernel, unroll=layout.device.platform == "gpu"))
-        scaler = LossScaler(*train.scaling) if train.dtype == "float16" else NoScaler()
-        self.recipe = Recipe(
-            self.blueprint, chain.create(optimizer, self.blueprint.specs), scaler, train.z_loss, weight_stats
+        super().__init__(
+            model, train.dtype, seq_len, layout, layout.batch_shape(train.batch_size, train.microbatch_size), lora
         )
+        self._batch_size, self._seed = train.batch_size, np.uint32(seed)
+        trained = {name: self.blueprint.specs[name] for name in self.blueprint.trained}
+        scaler = LossScaler(*train.scaling) if train.dtype == "float16" else NoScaler()
+        self.recipe = Recipe(self.blueprint, chain.create(optimizer, trained), scaler, train.z_loss, weight_stats)
 
         initialize = functools.partial(initial_state, self.recipe)
-        self.abstract_state: TrainState = jax.tree.map_with_path(self._place, jax.eval_shape(initialize, self._seed))
+        self.abstract_state: TrainState = jax.tree.map_with_path(
+            self._place, jax.eval_shape(initialize, self._seed, {})
+        )
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         # Without explicit output shardings, the moments would be created whole on every device.
-        self._initialize = self.jit(initialize, out_shardings=shardings)
+        self._initialize = self.jit(initialize, out_shardings=shardings, donate_argnums=1)
         self.jitted_step = self.jit(
             functools.partial(train_step, self.recipe),
             in_shardings=(shardings, layout.batch, layout.replicated),
@@ -73,18 +104,8 @@ class Engine:
         sharding = self.layout.storage(spec.axes, leaf.shape) if spec else self.layout.replicated
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        """`jax.jit`, with this mesh visible to the layers and this chip's compiler options."""
-
-        def on_mesh(*arguments: Any) -> Any:
-            with jax.sharding.use_abstract_mesh(self.layout.mesh.abstract_mesh):
-                return function(*arguments)
-
-        on_mesh.__name__ = getattr(function, "func", function).__name__
-        return jax.jit(on_mesh, compiler_options=chips.compiler_options(self.layout.device.platform), **options)
-
-    def initial_state(self) -> TrainState:
-        return self._initialize(self._seed)
+    def initial_state(self, given: Weights | None = None) -> TrainState:
+        return self._initialize(self._seed, given or {})
 
     def initial_scale(self) -> ScaleState | None:
         return self.jit(self.recipe.scaler.init, out_shardings=self.layout.replicated)()
@@ -116,8 +137,10 @@ class Engine:
 
     def describe(self) -> str:
         passes, rows = self.batch_shape
+        trained = sum(leaf.size for leaf in self.abstract_state.weights.values())
+        adapters = f" ({trained:,} trainable)" if self.abstract_state.frozen else ""
         return (
-            f"model: {self.blueprint.parameter_count:,} parameters in {self.blueprint.execution.dtype}, "
+            f"model: {self.blueprint.parameter_count:,} parameters{adapters} in {self.blueprint.execution.dtype}, "
             f"attention {self.attention_note}\n"
             f"devices: {self.layout.mesh.size} x {self.layout.device.device_kind} ({size(self.memory_limit)} usable) "
             f"as {self.layout}; "

@@ -13,7 +13,7 @@ from jaxllama.common.batch import Batch
 from jaxllama.data.loader import Loader, prefetch
 from jaxllama.data.mixture import Mixture
 from jaxllama.model.blueprint import Blueprint, Weights
-from jaxllama.training.engine import Engine
+from jaxllama.training.engine import Runner
 from jaxllama.training.reporting import Line
 from jaxllama.training.step import sum_over_passes, token_losses
 
@@ -29,12 +29,12 @@ def _score(blueprint: Blueprint, weights: Weights, batch: Batch, token_bytes: ja
 
 
 class Evaluator:
-    def __init__(self, engine: Engine, token_bytes: np.ndarray, batch_size: int, batches: int) -> None:
-        self._engine = engine
+    def __init__(self, runner: Runner, token_bytes: np.ndarray, batch_size: int, batches: int) -> None:
+        self._runner = runner
         self._token_bytes = token_bytes
         self._batch_size = batch_size
         self._batches = batches
-        self._score = engine.jit(functools.partial(_score, engine.blueprint), out_shardings=engine.layout.replicated)
+        self._score = runner.jit(functools.partial(_score, runner.blueprint), out_shardings=runner.layout.replicated)
 
     def lines(self, step: int, weights: Weights, groups: Mapping[str, Mixture]) -> Iterator[Line]:
         for name, group in groups.items() if self._batches else ():
@@ -43,7 +43,7 @@ class Evaluator:
     def _evaluate(self, weights: Weights, group: Mixture) -> Line:
         """Always the group's first rows, and none of them twice."""
         rows = min(self._batches * self._batch_size, group.rows_without_repeats)
-        loader = Loader(group.row, self._engine.layout.batch, self._engine.batch_shape)
+        loader = Loader(group.row, self._runner.layout.batch, self._runner.batch_shape)
         batches = prefetch(
             lambda first: loader.batch(first, min(self._batch_size, rows - first)), range(0, rows, self._batch_size)
         )

@@ -21,9 +21,9 @@ def _group_and_name(path: tuple[Any, ...]) -> tuple[str, str]:
 
 
 def to_groups(state: TrainState) -> Groups:
-    """Plain dictionaries, so that no library's types are stored. A test pins the names."""
+    """Plain dictionaries, so that no library's types are stored. A test pins the names. The frozen base is left out."""
     groups: dict[str, dict[str, Any]] = {}
-    for path, array in jax.tree.leaves_with_path(state):
+    for path, array in jax.tree.leaves_with_path(state._replace(frozen={})):
         group, name = _group_and_name(path)
         groups.setdefault(group, {})[name] = array
     return groups
@@ -34,7 +34,7 @@ def from_groups(groups: Groups, abstract: TrainState) -> TrainState:
         group, name = _group_and_name(path)
         return groups[group][name]
 
-    return jax.tree.map_with_path(stored, abstract)
+    return jax.tree.map_with_path(stored, abstract._replace(frozen={}))
 
 
 class Saver:

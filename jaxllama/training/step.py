@@ -17,11 +17,16 @@ from jaxllama.optim.loss_scale import LossScaler, ScaleState
 
 class TrainState(NamedTuple):
     weights: Weights  # the float32 master copy
+    frozen: Weights  # LoRA's base, in the compute precision; otherwise empty
     optimizer: Any
     loss_scale: ScaleState | None
     skipped: jax.Array  # updates left out because they were not finite
     nan_losses: jax.Array  # those of them whose loss was not finite either
     skipped_in_a_row: jax.Array  # not counting the overflows that lower a loss scale
+
+    @property
+    def all_weights(self) -> Weights:
+        return self.frozen | self.weights
 
 
 class Controls(NamedTuple):
@@ -53,9 +58,13 @@ class Recipe:
     weight_stats: bool
 
 
-def initial_state(recipe: Recipe, seed: jax.Array) -> TrainState:
-    weights = recipe.blueprint.initialize(seed)
-    return TrainState(weights, recipe.optimizer.init(weights), recipe.scaler.init(), *jnp.zeros(3, jnp.int32))
+def initial_state(recipe: Recipe, seed: jax.Array, given: Weights) -> TrainState:
+    """The compiler drops the random draws of the weights that are `given`."""
+    blueprint = recipe.blueprint
+    rest = blueprint.initialize(seed) | given
+    weights = {name: rest.pop(name) for name in blueprint.trained}
+    frozen = {name: weight.astype(blueprint.frozen_dtype(name)) for name, weight in rest.items()}
+    return TrainState(weights, frozen, recipe.optimizer.init(weights), recipe.scaler.init(), *jnp.zeros(3, jnp.int32))
 
 
 def token_losses(blueprint: Blueprint, weights: Weights, rows: Batch) -> tuple[jax.Array, jax.Array]:
@@ -78,7 +87,7 @@ def sum_over_passes(function: Callable[[Batch], Any], batch: Batch, passes: jax.
     return jax.lax.fori_loop(0, count, lambda index, total: optax.tree.add(total, of_pass(index)), zeros)
 
 
-def _with_dropout_keys(batch: Batch, controls: Controls) -> Batch:
+def with_dropout_keys(batch: Batch, controls: Controls) -> Batch:
     """One for each row, by its place in the batch, so that the masks are the same on any mesh."""
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(controls.seed), 2**31), controls.number)
     places = jnp.arange(batch.inputs[..., 0].size).reshape(batch.inputs.shape[:2])
@@ -86,14 +95,14 @@ def _with_dropout_keys(batch: Batch, controls: Controls) -> Batch:
 
 
 def loss_and_gradients(
-    recipe: Recipe, weights: Weights, batch: Batch, scale: Any = 1.0, passes: jax.Array | None = None
+    recipe: Recipe, weights: Weights, batch: Batch, scale: Any = 1.0, passes: Any = None, frozen: Weights | None = None
 ) -> tuple[jax.Array, Weights]:
     # One division by the whole batch's weight: a mean of microbatch means is wrong once their weights differ.
     total = batch.weights.sum()
     batch = batch._replace(weights=batch.weights / jnp.where(total > 0, total, 1))
 
     def objective(compute_weights: Weights, rows: Batch) -> tuple[jax.Array, jax.Array]:
-        losses, log_normalizers = token_losses(recipe.blueprint, compute_weights, rows)
+        losses, log_normalizers = token_losses(recipe.blueprint, (frozen or {}) | compute_weights, rows)
         penalized = losses + recipe.z_loss * log_normalizers**2 if recipe.z_loss else losses
         return scale * jnp.sum(rows.weights * penalized), jnp.sum(rows.weights * losses)
 
@@ -104,8 +113,8 @@ def loss_and_gradients(
 
 
 def train_step(recipe: Recipe, state: TrainState, batch: Batch, controls: Controls) -> tuple[TrainState, Stats]:
-    scale, batch = recipe.scaler.scale(state.loss_scale), _with_dropout_keys(batch, controls)
-    loss, gradients = loss_and_gradients(recipe, state.weights, batch, scale, controls.passes)
+    scale, batch = recipe.scaler.scale(state.loss_scale), with_dropout_keys(batch, controls)
+    loss, gradients = loss_and_gradients(recipe, state.weights, batch, scale, controls.passes, state.frozen)
     with jax.named_scope("optimizer"):
         grad_norm = optax.tree.norm(gradients)
         direction, moments = recipe.optimizer.update(gradients, state.optimizer, state.weights)
@@ -119,7 +128,7 @@ def train_step(recipe: Recipe, state: TrainState, batch: Batch, controls: Contro
         jnp.where(finite, 0, state.skipped_in_a_row + ~routine),
     )
     stats = Stats(loss, grad_norm, *counters, _extras(recipe, state, gradients))
-    return TrainState(weights, moments, recipe.scaler.update(state.loss_scale, finite), *counters), stats
+    return TrainState(weights, state.frozen, moments, recipe.scaler.update(state.loss_scale, finite), *counters), stats
 
 
 def _extras(recipe: Recipe, state: TrainState, gradients: Weights) -> dict[str, jax.Array]:

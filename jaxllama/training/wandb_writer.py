@@ -18,27 +18,32 @@ def check_installed(project: str) -> None:
     )
 
 
+def _start(project: str, name: str, config: dict[str, Any], **options: Any) -> Any:
+    import wandb
+
+    try:
+        run = wandb.init(project=project, name=name, settings=wandb.Settings(console="off", quiet=True), **options)
+    except wandb.Error as error:
+        raise UserError(
+            f"log.wandb_project={project}: {error}. Run `wandb login`, set WANDB_MODE=offline, or clear the key"
+        ) from error
+    run.config.update(config, allow_val_change=True)
+    return run
+
+
+def log_once(project: str, name: str, config: dict[str, Any], values: dict[str, Any]) -> None:
+    with _start(project, name, config) as run:
+        run.log(values)
+
+
 class WandB:
     def __init__(self, project: str, run_dir: str, config: dict[str, Any]) -> None:
-        import wandb
-
         # The id stays with the run directory, so every launch continues one W&B run.
         if not paths.exists(id_path := f"{run_dir}/wandb.json"):
             paths.write_json(id_path, {"id": uuid.uuid4().hex[:16]})
-        try:
-            self._run = wandb.init(
-                project=project,
-                id=paths.read_json(id_path)["id"],
-                resume="allow",
-                name=run_dir.rpartition("/")[2],
-                dir=tempfile.gettempdir() if paths.is_remote(run_dir) else run_dir,
-                settings=wandb.Settings(console="off", quiet=True),
-            )
-        except wandb.Error as error:
-            raise UserError(
-                f"log.wandb_project={project}: {error}. Run `wandb login`, set WANDB_MODE=offline, or clear the key"
-            ) from error
-        self._run.config.update(config, allow_val_change=True)
+        folder = tempfile.gettempdir() if paths.is_remote(run_dir) else run_dir
+        name, run_id = run_dir.rpartition("/")[2], paths.read_json(id_path)["id"]
+        self._run = _start(project, name, config, id=run_id, resume="allow", dir=folder)
         # W&B's own step cannot go back, and ours does after a crash.
         self._run.define_metric("*", step_metric="step")
 

@@ -11,14 +11,14 @@ import transformers
 
 from jaxllama.common.errors import UserError
 from jaxllama.data.tokenizers import loading, sentence_piece
-from jaxllama.hf import tokenizer_files
+from jaxllama.hf import tokenizer_files, verification
 from tests import support
 from tests.data.corpora import corpus_of, ids_by_document
 
 CODE = inspect.getsource(argparse)
 _RNG = random.Random(0)
 STRINGS = [
-    *tokenizer_files.PROBES,
+    *verification.PROBES,
     "",
     CODE[30_000:50_000],
     *(
@@ -154,4 +154,4 @@ def test_a_hub_tokenizer_gives_the_ids_that_transformers_gives():
         pytest.skip("the Hugging Face hub cannot be reached")
     ours = loading.load(name)
     assert (ours.bos_id, ours.eos_id, ours.adds_bos) == (0, 0, False)
-    assert ours.encode(tokenizer_files.PROBES) == theirs(list(tokenizer_files.PROBES))["input_ids"]
+    assert ours.encode(verification.PROBES) == theirs(list(verification.PROBES))["input_ids"]

@@ -32,7 +32,11 @@ def random_weights(blueprint):
 
 
 def renamed(weights):
-    return dict(pair for name, value in weights.items() for pair in names.to_hugging_face(name, [np.asarray(value)]))
+    parts = {
+        name: [layer.T for layer in np.asarray(w)] if names.is_stacked(name) else [np.asarray(w)]
+        for name, w in weights.items()
+    }
+    return dict(pair for name in weights for pair in zip(names.tensor_names(name, 2), parts[name], strict=True))
 
 
 def gradients_of(blueprint, z_loss=0):

@@ -13,7 +13,7 @@ from jaxllama.data.tokenizers import loading
 from jaxllama.hf import tensor_files
 from jaxllama.model.blueprint import Blueprint
 from jaxllama.model.llama import Execution
-from jaxllama.run import export as exporting
+from jaxllama.run import pretrained
 from jaxllama.run.export import export
 from tests import support
 
@@ -69,14 +69,14 @@ def test_damaged_weights_are_not_exported(unbroken, tmp_path):
 def test_export_follows_a_live_run_that_deletes_the_step_being_read(unbroken, tmp_path, monkeypatch, log_text):
     run = shutil.copytree(unbroken, tmp_path / "run")
     shutil.move(run / "checkpoints" / "8", tmp_path / "8")
-    read_slices = exporting.read_slices
+    open_weights = pretrained.open_weights
 
     def while_the_run_moves_on(*arguments):
         if (tmp_path / "8").exists():
             shutil.move(tmp_path / "8", run / "checkpoints" / "8")
             shutil.rmtree(run / "checkpoints" / "6")
-        return read_slices(*arguments)
+        return open_weights(*arguments)
 
-    monkeypatch.setattr(exporting, "read_slices", while_the_run_moves_on)
+    monkeypatch.setattr(pretrained, "open_weights", while_the_run_moves_on)
     export(str(run), str(tmp_path / "out"))
     assert "exported step 8" in log_text()

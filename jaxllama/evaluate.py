@@ -1,0 +1,32 @@
+"""Prints a model's loss, perplexity and bits per byte on some text.
+
+example: jaxllama evaluate --checkpoint=runs/tiny --data='heldout/*.jsonl'
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from jaxllama.common import command
+from jaxllama.common.errors import require
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = command.parser("evaluate", __doc__)
+    command.add_checkpoint_flags(parser, default_dtype="")
+    parser.add_argument("--data", required=True, metavar="SOURCES", help="as for data.train")
+    parser.add_argument("--seq_len", type=int, default=0, metavar="N", help="default: the run's, or up to 2048")
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    arguments = parser.parse_args(argv)
+
+    def action() -> dict[str, Any]:
+        require(arguments.seq_len >= 0, f"--seq_len={arguments.seq_len} is too small; use 1 or more")
+        from jaxllama.run.inference import evaluate
+
+        return evaluate(arguments.checkpoint, arguments.data, arguments.seq_len, arguments.dtype)
+
+    return command.run(action, as_json=arguments.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

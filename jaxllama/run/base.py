@@ -1,0 +1,35 @@
+"""The frozen base of a LoRA run. It is written once, as step 0 under `base/`, so that the run stands by itself."""
+
+from jaxllama.checkpoint import arrays
+from jaxllama.checkpoint.folders import Damaged, StepFolders
+from jaxllama.checkpoint.settings import CheckpointSettings
+from jaxllama.checkpoint.writer import Writer
+from jaxllama.common import paths
+from jaxllama.common.errors import UserError
+from jaxllama.model.blueprint import Weights
+from jaxllama.parallel import processes
+
+
+def base_folders(run_dir: str) -> StepFolders:
+    return StepFolders(run_dir, "base")
+
+
+def save(run_dir: str, frozen: Weights) -> None:
+    """For a run with no checkpoint yet, so whatever an earlier launch left here belongs to nothing."""
+    if frozen:
+        folders = base_folders(run_dir)
+        processes.on_leader(lambda: paths.remove(folders.root))
+        writer = Writer(folders, CheckpointSettings(), on_saved=lambda step: None)
+        writer.save(0, {"frozen": frozen}, {})
+        writer.wait()
+        writer.close()
+
+
+def restore(run_dir: str, abstract: Weights) -> Weights:
+    if not abstract:
+        return {}
+    folders = base_folders(run_dir)
+    try:
+        return dict(arrays.read(folders.path(0), {"frozen": abstract}, folders.record(0)["arrays"])["frozen"])
+    except Damaged as damage:
+        raise UserError(f"the frozen base {folders.path(0)} is damaged: {damage}; restore it from a copy") from None

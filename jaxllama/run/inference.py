@@ -1,0 +1,118 @@
+"""A checkpoint loaded to be used and not trained: for `evaluate` and `generate`."""
+
+import dataclasses
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import jax
+
+from jaxllama.common import paths
+from jaxllama.common.console import log
+from jaxllama.common.errors import require
+from jaxllama.data import sources, spans
+from jaxllama.data.catalog import Catalog
+from jaxllama.data.corpus import JoinedCorpus
+from jaxllama.data.encoding import Encoder
+from jaxllama.data.listing import list_sources
+from jaxllama.data.mixture import Mixture
+from jaxllama.data.objectives import Causal
+from jaxllama.data.rows import Windows
+from jaxllama.data.settings import DataSettings
+from jaxllama.data.tokenizers import loading
+from jaxllama.model.blueprint import Weights
+from jaxllama.model.sampling import Sampling
+from jaxllama.model.settings import ModelSettings
+from jaxllama.parallel import runtime
+from jaxllama.parallel.layout import Layout
+from jaxllama.parallel.settings import MeshSettings
+from jaxllama.run import origin, pretrained
+from jaxllama.run.origin import Origin
+from jaxllama.training.engine import Runner
+from jaxllama.training.evaluation import Evaluator
+from jaxllama.training.samples import Sampler
+
+_TOKENS_PER_DEVICE = 4096
+_LONGEST_DEFAULT = 2048
+
+
+def model_of(source: Origin) -> ModelSettings:
+    require("num_heads" in source.shape, f"{source.name} holds only weights; start a run from it with init_from")
+    return ModelSettings(**source.shape)
+
+
+def encoder_of(source: Origin) -> Encoder:
+    require(source.tokenizer, f"{source.name} has no tokenizer; copy its tokenizer.json or tokenizer.model into it")
+    add_bos = source.run_config.data.add_bos if source.run_config else None
+    return Encoder.create(DataSettings(add_bos=add_bos, add_eos=False), loading.load(source.tokenizer))
+
+
+def _load(
+    source: Origin, dtype: str, rows: int, length: int, devices: Sequence[jax.Device] | None
+) -> tuple[Runner, Weights]:
+    runtime.claim_gpu_memory()
+    runtime.cache_compilations(paths.user_cache())
+    layout = Layout.create(MeshSettings(), devices or jax.devices())
+    dtype = dtype or ("float32" if layout.device.platform == "cpu" else "bfloat16")
+    runner = Runner(model_of(source), dtype, length, layout, (1, rows * layout.row_shards))
+    specs = runner.blueprint.specs
+    abstract = {
+        name: jax.ShapeDtypeStruct(
+            spec.shape, runner.blueprint.frozen_dtype(name), sharding=layout.storage(spec.axes, spec.shape)
+        )
+        for name, spec in specs.items()
+    }
+    return runner, pretrained.open_weights(source, specs).load(abstract)
+
+
+def evaluate(
+    checkpoint: str, data: str, seq_len: int = 0, dtype: str = "", devices: Sequence[jax.Device] | None = None
+) -> dict[str, Any]:
+    """Scores every token but the first, once: the documents in file order, each followed by EOS."""
+    source = origin.describe(checkpoint)
+    seq_len = seq_len or (source.context if source.record else min(source.context, _LONGEST_DEFAULT))
+    entries = sources.parse_sources("--data", data)
+    require(entries, "--data is empty; name the files to evaluate on")
+    settings = DataSettings(data, tokenizer=source.tokenizer or "none", add_bos=False, seq_len=seq_len)
+    tokenizer = encoder_of(source).tokenizer
+    catalog = Catalog(list_sources(settings), Encoder.create(settings, tokenizer), paths.user_cache())
+    catalog.prepare()
+    chosen = []
+    for entry in entries:
+        corpus, whole = catalog.open(entry.path), [Fraction(1)]
+        span = spans.select(corpus, entry, whole, by_documents=spans.has_enough_documents(corpus, entry, whole))[0]
+        chosen.append((corpus, span.start, span.stop))
+    joined = JoinedCorpus(chosen)
+    rows = Windows(spans.Span(entries[0], joined, 0, joined.tokens), Causal(seq_len), keep_tail=True)
+    require(rows.count, f"--data={data} has no tokens to score; check its files")
+
+    runner, weights = _load(source, dtype, max(1, min(rows.count, _TOKENS_PER_DEVICE // seq_len)), seq_len, devices)
+    evaluator = Evaluator(runner, tokenizer.token_bytes(), runner.batch_shape[1], batches=rows.count)
+    step = source.record["step"] if source.record else 0
+    (line,) = evaluator.lines(step, weights, {"data": Mixture([rows], [Fraction(1)], seed=0)})
+    log.info(
+        " | ".join(f"{key} {line[key]:,.4f}" for key in ("loss", "perplexity", "bits_per_byte"))
+        + f" | {line['tokens']:,} tokens"
+    )
+    return line
+
+
+def generate(
+    checkpoint: str,
+    prompt: str,
+    max_new_tokens: int,
+    sampling: Sampling,
+    *,
+    seed: int = 0,
+    dtype: str = "",
+    devices: Sequence[jax.Device] | None = None,
+) -> str:
+    source = origin.describe(checkpoint)
+    encoder = encoder_of(source)
+    reads_both_ways = bool(source.run_config and source.run_config.data.objective in ("prefix", "pairs"))
+    sampling = dataclasses.replace(sampling, stop_ids=tuple(source.stop_ids), bidirectional_prompt=reads_both_ways)
+    runner, weights = _load(source, dtype, 1, _LONGEST_DEFAULT, devices)
+    sampler = Sampler(runner, encoder, [prompt], seed, sampling, max_new_tokens, min_capacity=_LONGEST_DEFAULT)
+    if sampler.longest > source.context:
+        log.warning(f"the prompt and --max_new_tokens go beyond the {source.context} positions that the model has seen")
+    return sampler.continuations(weights)[0]
