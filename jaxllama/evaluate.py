@@ -13,7 +13,7 @@ from jaxllama.common.errors import require
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = command.parser("evaluate", __doc__)
-    command.add_checkpoint_flags(parser, default_dtype="")
+    command.add_checkpoint_flags(parser)
     parser.add_argument("--data", required=True, metavar="SOURCES", help="as for data.train")
     parser.add_argument("--seq_len", type=int, default=0, metavar="N", help="default: the run's, or up to 2048")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")

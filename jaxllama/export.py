@@ -12,7 +12,7 @@ from jaxllama.common import command
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = command.parser("export", __doc__)
-    command.add_checkpoint_flags(parser, default_dtype="bfloat16")
+    command.add_checkpoint_flags(parser, default="bfloat16 for a model, and float32 for an adapter")
     parser.add_argument("--out", required=True, help="the folder to create")
     parser.add_argument("--step", type=int, help="default: the newest")
     parser.add_argument("--merge_lora", action="store_true", help="write a whole model, and not an adapter")

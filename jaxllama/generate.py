@@ -12,7 +12,7 @@ from jaxllama.common.errors import require
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = command.parser("generate", __doc__)
-    command.add_checkpoint_flags(parser, default_dtype="")
+    command.add_checkpoint_flags(parser)
     parser.add_argument("--prompt", required=True, metavar="TEXT")
     parser.add_argument("--max_new_tokens", type=int, default=128, metavar="N", help="default: 128")
     parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="default: 1; 0 is greedy")

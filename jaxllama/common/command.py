@@ -23,12 +23,11 @@ def parser(name: str, help_text: str | None) -> argparse.ArgumentParser:
     )
 
 
-def add_checkpoint_flags(parser: argparse.ArgumentParser, default_dtype: str) -> None:
+def add_checkpoint_flags(
+    parser: argparse.ArgumentParser, default: str = "float32 on a CPU, and bfloat16 elsewhere"
+) -> None:
     parser.add_argument("--checkpoint", required=True, help="a run directory, a Hugging Face folder or a hub name")
-    default = default_dtype or "float32 on a CPU, and bfloat16 elsewhere"
-    parser.add_argument(
-        "--dtype", default=default_dtype, choices=("bfloat16", "float16", "float32"), help=f"default: {default}"
-    )
+    parser.add_argument("--dtype", default="", choices=("bfloat16", "float16", "float32"), help=f"default: {default}")
 
 
 def run(action: Callable[[], Any], *, as_json: bool = False) -> int:

@@ -1,15 +1,18 @@
 """Writes a conversation with the tokenizer's chat template, and finds which tokens are the replies."""
 
 import datetime
+import json
+import os
 import re
 from typing import Any
 
 import numpy as np
 import tokenizers
 
-from jaxllama.data.conversations import Message
+from jaxllama.data.conversations import Message, is_scored
 from jaxllama.data.readers.records import BadRecord
 from jaxllama.data.tokenizers.base import Tokenizer
+from jaxllama.data.tokenizers.hugging_face import without_special_pieces
 
 # Unicode reserves these for a program's inner use, so no text has a right to them.
 _OPEN, _CLOSE, _GUARD = "\ufdd0", "\ufdd1", "\ufdd2"
@@ -26,7 +29,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         from transformers import PreTrainedTokenizerFast
 
-        self._backend = backend = tokenizer.to_hugging_face()
+        backend = tokenizer.to_hugging_face()
         ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
         names = {role: backend.id_to_token(index) for role, index in ids.items() if index is not None}
         self._renderer = PreTrainedTokenizerFast(
@@ -35,6 +38,7 @@ class ChatTemplate:
         special = {index: token for index, token in backend.get_added_tokens_decoder().items() if token.special}
         self._stand_ins = {token.content: f"{_OPEN}{index}{_CLOSE}" for index, token in special.items()}
         self._special = re.compile("|".join(map(re.escape, sorted(self._stand_ins, key=len, reverse=True))) or "(?!)")
+        self._backend = backend = without_special_pieces(backend)
         self._real_ids = {}
         for index, token in special.items():
             stand_in = self._stand_ins[token.content]
@@ -52,28 +56,37 @@ class ChatTemplate:
             return value
         return self._special.sub(lambda match: match[0][0] + _GUARD + match[0][1:], value.replace(_OPEN, ""))
 
-    def _render(self, messages: list[Message], *, awaiting_reply: bool = False) -> str:
+    def _render(self, messages: list[Message], tools: Any, *, awaiting_reply: bool = False) -> str:
         try:
             text = self._renderer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=awaiting_reply, strftime_now=_TODAY.strftime
+                messages,
+                json.loads(tools) if isinstance(tools, str) else tools,
+                tokenize=False,
+                add_generation_prompt=awaiting_reply,
+                strftime_now=_TODAY.strftime,
             )
         except Exception as error:  # a template may raise anything
             raise BadRecord(f"the tokenizer's chat template refuses this conversation ({error}); repair it") from None
         return self._special.sub(lambda match: self._stand_ins[match[0]], text).replace(_GUARD, "")
 
-    def encode(self, messages: list[Message]) -> tuple[list[int], np.ndarray]:
+    def encode(self, messages: list[Message], tools: Any = None) -> tuple[list[int], np.ndarray]:
         """The ids, and which are targets: all that the template adds for a reply, its end mark included."""
-        messages = self._guarded(messages)
-        text = self._render(messages)
+        messages, tools = self._guarded([messages, tools])
+        text = self._render(messages, tools)
         encoding = self._backend.encode(text, add_special_tokens=False)
-        starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
-        is_target = np.zeros(len(starts), bool)
-        for index in (index for index, turn in enumerate(messages) if turn["role"] == "assistant"):
-            before, after = self._render(messages[:index], awaiting_reply=True), self._render(messages[: index + 1])
-            if not (text.startswith(before) and text.startswith(after)):
+        ends = np.array([end for _, end in encoding.offsets])
+        is_target = np.zeros(len(ends), bool)
+        for index, turn in ((index, turn) for index, turn in enumerate(messages) if is_scored(turn)):
+            # A partial conversation may end in something that the whole does not have there, such as an EOS.
+            partial = (
+                self._render(messages[:index], tools, awaiting_reply=True),
+                self._render(messages[: index + 1], tools),
+            )
+            first, last = (len(os.path.commonprefix([text, part])) for part in partial)  # noqa: RUF071
+            if turn["content"].replace(_GUARD, "").strip() not in text[first:last] or first == last:
                 raise BadRecord(
                     "the tokenizer's chat template rewrites earlier turns as a conversation grows, so the replies "
                     "cannot be found; give it a template that does not"
                 )
-            is_target |= (ends > len(before)) & (starts < len(after))
+            is_target |= (ends > first) & (ends <= last)
         return [self._real_ids.get(index, index) for index in encoding.ids], is_target

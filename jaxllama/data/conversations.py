@@ -46,10 +46,12 @@ def _prompt_and_completion(prompt: Any, completion: Any) -> list[Message]:
     return _exchange(as_text("prompt", prompt).strip().removesuffix("Output:"), as_text("completion", completion))
 
 
-def _alpaca(instruction: Any, output: Any, context: Any = None) -> list[Message]:
+def _alpaca(instruction: Any, output: Any, *contexts: Any) -> list[Message]:
     instruction, output = as_text("instruction", instruction), as_text("output", output)
     if not (instruction.lstrip().startswith("Human:") and "Assistant:" in instruction):
-        return _exchange("\n\n".join(filter(None, [instruction, as_text("input", context)])), output)
+        return _exchange(
+            "\n\n".join(filter(None, [instruction, *(as_text("input", text) for text in contexts)])), output
+        )
     # BELLE's dialogues: the turns so far are the instruction, with a literal backslash-n between them.
     _, *parts = re.split("(Human|Assistant):", (instruction + output).replace("\\n", ""))
     roles = {"Human": "user", "Assistant": "assistant"}
@@ -64,12 +66,12 @@ def _plain(prompt: Any, reply: Any) -> list[Message]:
 _FORMS: dict[str, Callable[..., list[Message]]] = {
     "messages": _turns,
     "prompt completion": _prompt_and_completion,
-    "instruction output input?": _alpaca,
-    "instruction answer input?": _alpaca,
+    "instruction output input? context?": _alpaca,
+    "instruction answer input? context?": _alpaca,
     "conversations": _turns,
     "inputs targets": _plain,
     "message_1 message_2": _plain,
-    "instruction response context?": _alpaca,
+    "instruction response input? context?": _alpaca,
 }
 
 
@@ -82,15 +84,32 @@ def _form(present: Collection[str]) -> tuple[list[str], Callable[..., list[Messa
     raise BadRecord(f"the fields present are {listed(present)}, but data.objective=chat needs one of {forms}")
 
 
+def _extras(present: Collection[str]) -> dict[str, str]:
+    """The fields that any form may have, by their names in lower case."""
+    return {name.strip().lower(): name for name in present if name.strip().lower() in ("system", "history", "tools")}
+
+
 def fields(present: Collection[str]) -> list[str]:
-    return _form(present)[0]
+    return [*_form(present)[0], *_extras(present).values()]
 
 
-def messages_of(record: dict[str, Any]) -> list[Message]:
-    """Up to the last reply; none if there is no reply."""
+def messages_of(record: dict[str, Any]) -> tuple[list[Message], Any]:
+    """The turns up to the last reply, which is none if there is no reply, and the definitions of any tools."""
     names, read = _form(record)
-    messages = read(*(record[name] for name in names))
-    replies = [
-        i for i, turn in enumerate(messages) if turn["role"] == "assistant" and (turn["content"] or len(turn) > 2)
+    extras = {name: record[spelling] for name, spelling in _extras(record).items() if record[spelling]}
+    history = extras.get("history", [])
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadRecord("its history is not a list of [prompt, reply] pairs")
+    system = [{"role": "system", "content": as_text("system", extras["system"])}] if "system" in extras else []
+    messages = [
+        *system,
+        *(turn for pair in history for turn in _plain(*pair)),
+        *read(*(record[name] for name in names)),
     ]
-    return messages[: replies[-1] + 1] if replies else []
+    replies = [index for index, turn in enumerate(messages) if is_scored(turn)]
+    return messages[: replies[-1] + 1] if replies else [], extras.get("tools")
+
+
+def is_scored(turn: Message) -> bool:
+    """OpenAI's records mark a reply that is only context with a weight of 0."""
+    return turn["role"] == "assistant" and turn.get("weight") != 0 and bool(turn["content"] or turn.get("tool_calls"))

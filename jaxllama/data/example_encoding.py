@@ -70,25 +70,33 @@ class ChatEncoder(_ExampleEncoder):
         return ChatTemplate(self.tokenizer) if self.tokenizer.options.get("chat_template") else None
 
     def _example(self, record: dict[str, Any]) -> list[np.ndarray] | None:
-        messages = conversations.messages_of(record)
+        messages, tools = conversations.messages_of(record)
         if messages and self._template:
-            return [marked(*self._template.encode(messages))]
+            return [marked(*self._template.encode(messages, tools))]
+        if tools or any(
+            turn["role"] not in ("system", "user", "assistant") or "tool_calls" in turn for turn in messages
+        ):
+            raise BadRecord(
+                "tools, and roles other than system, user and assistant, need a tokenizer with a chat template"
+            )
         return self._exchanges(messages) or None
 
     def _exchanges(self, messages: list[conversations.Message]) -> list[np.ndarray]:
         """Open-Llama's form, for a tokenizer with no template. Each exchange is an example of its own."""
-        unknown = {turn["role"] for turn in messages} - {"system", "user", "assistant"}
-        if unknown:
-            raise BadRecord(f"the role {min(unknown)!r} needs a tokenizer with a chat template")
-        system = "".join(f"{turn['content']}\n" for turn in messages if turn["role"] == "system")
+        said: dict[str, list[str]] = {"system": [], "user": []}
         examples = []
-        for asked, reply in itertools.pairwise(messages):
-            if (asked["role"], reply["role"]) == ("user", "assistant"):
-                prompt = f"user:{system}{asked['content']}\nsystem:"
-                alone, whole = (list(ids) for ids in self.tokenizer.encode([prompt, prompt + reply["content"]]))
-                # A token that spans the end of the prompt is part of the reply.
-                shared = sum(
-                    1 for _ in itertools.takewhile(lambda ids: ids[0] == ids[1], zip(alone, whole, strict=False))
-                )
-                examples.append(self._joined(whole[:shared], whole[shared:]))
+        for turn in messages:
+            if turn["role"] in said:
+                said[turn["role"]].append(turn["content"])
+                continue
+            if said["user"] and conversations.is_scored(turn):
+                examples.append(self._exchange("\n".join(said["system"] + said["user"]), turn["content"]))
+            said["user"] = []
         return examples
+
+    def _exchange(self, asked: str, reply: str) -> np.ndarray:
+        prompt = f"user:{asked}\nsystem:"
+        alone, whole = (list(ids) for ids in self.tokenizer.encode([prompt, prompt + reply]))
+        # A token that spans the end of the prompt is part of the reply.
+        shared = sum(1 for _ in itertools.takewhile(lambda ids: ids[0] == ids[1], zip(alone, whole, strict=False)))
+        return self._joined(whole[:shared], whole[shared:])

@@ -48,7 +48,8 @@ def _parse_entry(key: str, entry: str) -> Source:
 def parse_sources(key: str, text: str) -> list[Source]:
     """Entries of weight zero are left out."""
     require(len(_split_outside_quotes(text, ";")) <= 1, f"{key} takes one group, so no semicolons; {_SYNTAX}")
-    entries = [_parse_entry(key, entry) for entry in _split_outside_quotes(text, ",")]
+    named = _NAME.fullmatch(text.strip())  # Megatron names its training group too
+    entries = [_parse_entry(key, entry) for entry in _split_outside_quotes(named[2] if named else text, ",")]
     require(entries or not text.strip(), f"{key}={text!r} names no source; {_SYNTAX}")
     require(
         len({entry.weight is None for entry in entries}) <= 1,

@@ -78,10 +78,9 @@ def _weight_files(folder: str) -> list[str]:
         if os.path.exists(f"{folder}/{name}"):
             return [f"{folder}/{name}"]
         if os.path.exists(index := f"{folder}/{name}.index.json"):
-            return [
-                f"{folder}/{os.path.basename(file)}"
-                for file in sorted(set(paths.read_json(index)["weight_map"].values()))
-            ]
+            listed = paths.read_json(index).get("weight_map")
+            require(listed, f"{index} has no weight_map; copy or download the model again")
+            return [f"{folder}/{os.path.basename(file)}" for file in sorted(set(listed.values()))]
     adapter = glob.glob(f"{glob.escape(folder)}/adapter_model.safetensors")
     require(adapter, f"{folder} has no model.safetensors or pytorch_model.bin; check the path")
     return adapter

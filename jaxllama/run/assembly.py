@@ -49,7 +49,12 @@ def with_vocab_size(config: Config, tokenizer_size: int) -> Config:
     require(
         vocab_size >= tokenizer_size,
         f"model.vocab_size={vocab_size} is less than the {tokenizer_size:,} ids of "
-        f"data.tokenizer={config.data.tokenizer!r}; set model.vocab_size=0 to follow the tokenizer",
+        f"data.tokenizer={config.data.tokenizer!r}; "
+        + (
+            f"resize the embedding of init_from={config.init_from} first"
+            if config.init_from
+            else "set model.vocab_size=0"
+        ),
     )
     return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=vocab_size))
 

@@ -50,7 +50,7 @@ def benchmark(
 ) -> dict[str, Any]:
     wandb_writer.check_installed(config.log.wandb_project)
     # Random weights take as long as real ones, so only the shape of init_from is read.
-    config = origin.adopt(assembly.start_runtime(config), flags)
+    config = origin.adopt(assembly.start_runtime(config), flags, resuming=False)
     vocab_size = assembly.stated_vocab_size(config) or loading.load(config.data.tokenizer).vocab_size
     config = assembly.with_vocab_size(config, vocab_size)
     engine = assembly.fitting_engine(config, devices)

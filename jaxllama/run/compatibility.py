@@ -49,6 +49,7 @@ _FORK_MODEL_KEYS = (
     "model.hidden_dropout",
     "model.attention_dropout",
 )
+_BATCH_KEYS = ("train.batch_size", "train.rampup", "train.curriculum", "data.seq_len")
 _FORK_FIXED_KEYS = ("optimizer.name", "lora.rank", "lora.alpha", "lora.targets")
 
 
@@ -119,6 +120,15 @@ def check_fork(record: dict[str, Any], now: Config) -> None:
     )
     _check_skips(saved, now, record["step"])
     schedule = schedule_of(now, Position(**record["position"]))
+    schedule.check_decay()
+    if now.optimizer.warmup_unit not in ("", now.optimizer.schedule_unit) and now.optimizer.warmup:
+        before = schedule_of(saved, Position(**record["schedule_origin"])).warmup_end
+        shapes = differences(saved, now, lambda key: key in _BATCH_KEYS)
+        require(
+            not shapes or getattr(schedule.origin, now.optimizer.warmup_unit) <= now.optimizer.warmup,
+            f"{shapes}, which would move the end of a warm-up that is over; clear optimizer.warmup_unit and give "
+            f"optimizer.warmup in the schedule's unit (it was {before})",
+        )
     require(
         schedule.last_step > record["step"],
         f"fork_from={now.fork_from} has already spent the budget, which counts from the start of that run "

@@ -30,7 +30,7 @@ def export(
     checkpoint: str,
     out: str,
     step: int | None = None,
-    dtype: str = "bfloat16",
+    dtype: str = "",
     *,
     merge_lora: bool = False,
     check_logits: bool = True,
@@ -50,9 +50,9 @@ def export(
         try:
             with _whole_or_nothing(out) as folder:
                 if has_adapter and not merge_lora:
-                    _write_adapter(source, folder, dtype)
+                    _write_adapter(source, folder, dtype or "float32")
                 else:
-                    _write_model(source, folder, dtype, check_logits)
+                    _write_model(source, folder, dtype or "bfloat16", check_logits)
         except UserError:
             if not source.record or source.record["step"] in StepFolders(source.run_dir).steps():
                 raise
@@ -82,7 +82,8 @@ def _write_model(source: Origin, folder: str, dtype: str, check_logits: bool) ->
     tokenizer, model = encoder.tokenizer, config_json.to_hugging_face(settings, source.context)
     special = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
     paths.write_json(f"{folder}/config.json", {**model, **special, "torch_dtype": dtype, "dtype": dtype})
-    stops = {"eos_token_id": list(source.stop_ids)} if len(source.stop_ids) > 1 else {}
+    stop_ids = list(dict.fromkeys(index for index in (tokenizer.eos_id, *source.stop_ids) if index is not None))
+    stops = {"eos_token_id": stop_ids} if len(stop_ids) > 1 else {}
     paths.write_json(f"{folder}/generation_config.json", special | stops)
     blueprint = Blueprint(settings, Execution())
     _write_checked(source, folder, "model", blueprint.specs, dtype)
@@ -108,7 +109,8 @@ def _write_adapter(source: Origin, folder: str, dtype: str) -> None:
     config = source.run_config
     assert config
     config_json.to_hugging_face(config.model, source.context)  # refuses a base that transformers cannot load
-    paths.write_json(f"{folder}/adapter_config.json", adapter_config.to_peft(config.lora, config.init_from))
+    paths.write_json(f"{folder}/adapter_config.json", adapter_config.to_peft(config.lora, source.base))
+    log.info(f"the adapter belongs on {source.base}; logits are compared with transformers' only with --merge_lora")
     blueprint = Blueprint(config.model, Execution(lora=config.lora))
     _write_checked(source, folder, "adapter_model", {name: blueprint.specs[name] for name in blueprint.trained}, dtype)
 
@@ -127,7 +129,7 @@ def _write_checked(source: Origin, folder: str, stem: str, specs: Mapping[str, W
     tensor_files.write(folder, stem, tensors())
     verification.check_tensors(folder, digests)
     verification.check_tokenizer(folder, encoder.tokenizer, encoder.add_bos)
-    log.info(f"read back all {len(digests)} tensors and the tokenizer")
+    log.info(f"read back all {len(digests)} {dtype} tensors and the tokenizer")
 
 
 def _tensor(weights: pretrained.Pretrained, name: str, layer: int | None, spec: WeightSpec, dtype: str) -> np.ndarray:

@@ -15,7 +15,7 @@ from jaxllama.data.mixture import Mixture, Origin
 from jaxllama.parallel import processes
 from jaxllama.run import base, compatibility, pretrained
 from jaxllama.run.directory import RunDirectory, check_config_version
-from jaxllama.run.origin import describe
+from jaxllama.run.origin import describe, remember
 from jaxllama.training import saving
 from jaxllama.training.engine import Engine
 from jaxllama.training.schedule import Position, Schedule, Step
@@ -131,14 +131,17 @@ class History:
             )
         if self.record is None or self.is_fork:
             base.save(self._directory.path, state.frozen)
+            processes.on_leader(lambda: remember(config, self._directory.path))
         return state
 
     def _restore(self, config: Config, engine: Engine) -> TrainState:
         """Falls back to older checkpoints, and leaves `record` at the one that it returns."""
         while True:
-            assert self.record
-            # A fork into float16 starts its loss scale afresh, and one out of it leaves the scale behind.
-            fresh_scale = self.is_fork and "loss_scale" not in self.record["arrays"]
+            assert self.record and self.config
+            # A fork starts its loss scale afresh if it has new settings for it, or comes from a run without one.
+            fresh_scale = self.is_fork and (
+                "loss_scale" not in self.record["arrays"] or self.config.train.loss_scale != config.train.loss_scale
+            )
             abstract = engine.abstract_state._replace(loss_scale=None) if fresh_scale else engine.abstract_state
             try:
                 groups = arrays.read(self._folders.path(self.step), saving.to_groups(abstract), self.record["arrays"])

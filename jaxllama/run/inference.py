@@ -22,7 +22,7 @@ from jaxllama.data.settings import DataSettings
 from jaxllama.data.tokenizers import loading
 from jaxllama.model.blueprint import Weights
 from jaxllama.model.sampling import Sampling
-from jaxllama.model.settings import ModelSettings
+from jaxllama.model.settings import LoraSettings, ModelSettings
 from jaxllama.parallel import runtime
 from jaxllama.parallel.layout import Layout
 from jaxllama.parallel.settings import MeshSettings
@@ -37,14 +37,19 @@ _LONGEST_DEFAULT = 2048
 
 
 def model_of(source: Origin) -> ModelSettings:
-    require("num_heads" in source.shape, f"{source.name} holds only weights; start a run from it with init_from")
+    require("rope_theta" in source.shape, f"{source.name} holds only weights; start a run from it with init_from")
     return ModelSettings(**source.shape)
 
 
 def encoder_of(source: Origin) -> Encoder:
     require(source.tokenizer, f"{source.name} has no tokenizer; copy its tokenizer.json or tokenizer.model into it")
     add_bos = source.run_config.data.add_bos if source.run_config else None
-    return Encoder.create(DataSettings(add_bos=add_bos, add_eos=False), loading.load(source.tokenizer))
+    tokenizer, rows = loading.load(source.tokenizer), source.shape["vocab_size"]
+    require(
+        tokenizer.vocab_size <= rows,
+        f"{source.name} has {tokenizer.vocab_size:,} token ids but only {rows:,} embeddings; resize its embedding",
+    )
+    return Encoder.create(DataSettings(add_bos=add_bos, add_eos=False), tokenizer)
 
 
 def _load(
@@ -54,7 +59,9 @@ def _load(
     runtime.cache_compilations(paths.user_cache())
     layout = Layout.create(MeshSettings(), devices or jax.devices())
     dtype = dtype or ("float32" if layout.device.platform == "cpu" else "bfloat16")
-    runner = Runner(model_of(source), dtype, length, layout, (1, rows * layout.row_shards))
+    # Adapters stay apart, as in training: merged into half precision, their smaller changes would be rounded away.
+    lora = source.run_config.lora if source.run_config else LoraSettings()
+    runner = Runner(model_of(source), dtype, length, layout, (1, rows * layout.row_shards), lora)
     specs = runner.blueprint.specs
     abstract = {
         name: jax.ShapeDtypeStruct(
@@ -62,7 +69,7 @@ def _load(
         )
         for name, spec in specs.items()
     }
-    return runner, pretrained.open_weights(source, specs).load(abstract)
+    return runner, pretrained.open_weights(source, specs, merged=False).load(abstract)
 
 
 def evaluate(
@@ -73,7 +80,8 @@ def evaluate(
     seq_len = seq_len or (source.context if source.record else min(source.context, _LONGEST_DEFAULT))
     entries = sources.parse_sources("--data", data)
     require(entries, "--data is empty; name the files to evaluate on")
-    settings = DataSettings(data, tokenizer=source.tokenizer or "none", add_bos=False, seq_len=seq_len)
+    field = source.run_config.data.text_field if source.run_config else "text"
+    settings = DataSettings(data, tokenizer=source.tokenizer or "none", text_field=field, add_bos=False)
     tokenizer = encoder_of(source).tokenizer
     catalog = Catalog(list_sources(settings), Encoder.create(settings, tokenizer), paths.user_cache())
     catalog.prepare()

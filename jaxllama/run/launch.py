@@ -1,6 +1,7 @@
 """One launch of `train`: everything before the first step, and the status that it leaves behind."""
 
 import dataclasses
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from jaxllama.common.signals import Interrupted, Signals
 from jaxllama.config.schema import Config
 from jaxllama.data import summary
 from jaxllama.parallel import processes
-from jaxllama.run import assembly, compatibility, inputs, origin
+from jaxllama.run import assembly, compatibility, inputs, origin, pretrained
 from jaxllama.run.directory import RunDirectory
 from jaxllama.run.history import History
 from jaxllama.run.training_run import TrainingRun
@@ -42,7 +43,9 @@ def train(
     `started` is this launch's start on the monotonic clock, and `flags` are the command's, to repeat in advice.
     """
     started = started or time.monotonic()
-    compatibility.schedule_of(config, Position())  # refuses a run without a budget
+    schedule = compatibility.schedule_of(config, Position())  # refuses a run without a budget
+    if not config.fork_from:
+        schedule.check_decay()
     wandb_writer.check_installed(config.log.wandb_project)
     with _failing_together(), (signals or Signals()).catching() as signals:
         config = assembly.start_runtime(config)
@@ -105,6 +108,14 @@ def _set_up(
     log.info(f"budget: {end.steps:,} steps, {end.tokens:,} tokens")
     if schedule.warmup_end >= schedule.decay_end:
         log.warning(f"the run ends within optimizer.warmup={config.optimizer.warmup}, before the learning rate peaks")
+    elif config.optimizer.schedule != "constant" and schedule.learning_rate(schedule.last_step) == 0:
+        log.warning(f"the learning rate is 0 from optimizer.decay_end={schedule.decay_end} on, before the budget's end")
+    if config.init_from and not saved:
+        # Now, while a slow download is not taken for a hang. A hub model's folder is named after its revision.
+        revisions = processes.gather(os.path.basename(pretrained.fetch(origin.describe(config.init_from))))
+        require(
+            len(set(revisions)) == 1, f"the hosts have different revisions of {config.init_from}; clear their caches"
+        )
     for skip in config.train.skips:
         if skip.start > history.step:
             log.info(f"before step {skip.start}, {len(skip)} batch(es) of data will be skipped (train.skip_steps)")

@@ -110,13 +110,15 @@ def _naming_damage(path: str) -> Iterator[None]:
         raise UserError(f"{path} is damaged: {damage}; restore it from a copy, or choose another --step") from damage
 
 
+def fetch(origin: Origin) -> str:
+    """The local path of the weights, downloading them if they are on the hub."""
+    if origin.record or os.path.isfile(origin.name):
+        return origin.name
+    folder = hub.folder_of(origin.name, "*.json", "model*.safetensors")
+    has_safetensors = any(name.endswith(".safetensors") for name in os.listdir(folder))
+    return folder if has_safetensors else hub.folder_of(origin.name, "*.json", "pytorch_model*.bin")
+
+
 def open_weights(origin: Origin, specs: Mapping[str, WeightSpec], *, merged: bool = True) -> Pretrained:
     """`specs` are the weights that will be read. With `merged`, a run's adapters are added into its base."""
-    if origin.record:
-        return _Run(origin, merged)
-    path = origin.name
-    if not os.path.isfile(path):
-        path = hub.folder_of(origin.name, "*.json", "model*.safetensors")
-        if not any(name.endswith(".safetensors") for name in os.listdir(path)):
-            path = hub.folder_of(origin.name, "*.json", "pytorch_model*.bin")
-    return _HuggingFace(TensorReader(path), specs)
+    return _Run(origin, merged) if origin.record else _HuggingFace(TensorReader(fetch(origin)), specs)

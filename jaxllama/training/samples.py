@@ -31,7 +31,7 @@ class Sampler:
         self._tokenizer = tokenizer = encoder.tokenizer
         self._prompts, self._seed, self._new_tokens = prompts, np.uint32(seed), np.int32(new_tokens)
         start = [tokenizer.bos_id or 0] if encoder.add_bos else []
-        self._ids = [[*start, *ids] or [tokenizer.eos_id or 0] for ids in tokenizer.encode(prompts)]
+        self._ids = [[*start, *ids] or [tokenizer.eos_id or 0] for ids in map(tokenizer.encode_prompt, prompts)]
         longest_prompt = max(map(len, self._ids), default=1)
         self.longest = longest_prompt + new_tokens
         _, rows = runner.layout.batch_shape(max(1, len(prompts)), 0)

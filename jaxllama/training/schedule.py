@@ -137,7 +137,20 @@ class Schedule:
 
     @property
     def decay_end(self) -> int:
-        return self.optimizer.decay_end or getattr(self.position(self.last_step), self.optimizer.schedule_unit)
+        """By default the budget, or what the run will have consumed if a budget in another unit ends it."""
+        unit = self.optimizer.schedule_unit
+        budget, next_step = getattr(self.train, unit), getattr(self.position(self.last_step + 1), unit)
+        return self.optimizer.decay_end or (
+            budget if 0 < budget < next_step else getattr(self.position(self.last_step), unit)
+        )
+
+    def check_decay(self) -> None:
+        optimizer, room = self.optimizer, self.decay_end - self.warmup_end
+        where = f"the warm-up ends at {self.warmup_end:,} {optimizer.schedule_unit} and the decay at {self.decay_end:,}"
+        require(room > 0 or not optimizer.decay_end, f"{where}; raise optimizer.decay_end")
+        require(
+            optimizer.cooldown <= room or room <= 0, f"{where}, which leaves no room for optimizer.cooldown; lower it"
+        )
 
     @functools.cached_property
     def warmup_end(self) -> int:

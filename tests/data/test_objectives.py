@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import numpy as np
@@ -7,8 +8,11 @@ import transformers
 
 from jaxllama.common.errors import UserError
 from jaxllama.data import examples
+from jaxllama.data.chat_template import ChatTemplate
 from jaxllama.data.indexed import index_bytes
 from jaxllama.data.objectives import Causal, DocumentMarks, Packed, Prefix
+from jaxllama.data.readers.records import BadRecord
+from jaxllama.data.tokenizers import loading
 from jaxllama.kernels.attention import Pattern, _visible
 from tests import support
 from tests.data.corpora import build, corpus_of, ids_by_document
@@ -140,6 +144,8 @@ MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
         ({"instruction": "hi", "answer": "yo"}, 1),
         ({"prompt": "hi\nOutput:", "completion": " yo"}, 1),
         ({"prompt": MESSAGES[:1], "completion": MESSAGES[1:2]}, 1),
+        ({"instruction": "2+2?", "output": "4", "history": [["hi", "yo"]]}, 2),
+        ({"messages": [*MESSAGES[:3], {"role": "assistant", "content": "4", "weight": 0}]}, 1),
         ({"inputs": "hi", "targets": "yo"}, 1),
         ({"message_1": "hi", "message_2": "yo"}, 1),
         ({"INSTRUCTION": "hi", "RESPONSE": "yo"}, 1),
@@ -197,3 +203,21 @@ def test_chat_scores_replies_unless_asked_for_all(tmp_path, cache, targets_only,
     path = write_records(tmp_path / "a.jsonl", [{"prompt": "hi", "completion": "yo"}] * 2)
     row = build(cache, path, objective="chat", seq_len=40, loss_on_targets_only=targets_only).train.row(0)
     assert (row.targets[row.weights > 0].tolist(), row.in_prefix) == ([*scored, 257] * 2, None)
+
+
+def test_no_context_is_lost_without_a_template(tmp_path, cache):
+    turns = [{"role": "user", "content": "doc"}, {"role": "system", "content": "be brief"}, *MESSAGES[:2]]
+    records = [{"system": "be brief", "instruction": "doc", "input": "hi", "response": "yo"}, {"messages": turns}]
+    found = [bytes(ids[:-1].tolist()) for ids, _ in chats(cache, tmp_path / "a.jsonl", records)]
+    assert found == [b"user:be brief\ndoc\n\nhi\nsystem:yo", b"user:be brief\ndoc\nhi\nsystem:yo"]
+
+
+@pytest.mark.parametrize(("content", "refused"), [("m.content", False), ("m.content if loop.last else '...'", True)])
+def test_a_template_may_end_with_an_eos_but_not_rewrite_earlier_turns(tmp_path, cache, content, refused):
+    tokenizer = loading.load("bytes")
+    turn = "{{ m.role }}:{{ " + content + " }}</s>"
+    ending = "{% if add_generation_prompt %}assistant:{% else %}<s>{% endif %}"
+    tokenizer.options["chat_template"] = "{% for m in messages %}" + turn + "{% endfor %}" + ending
+    with pytest.raises(BadRecord, match="rewrites earlier turns") if refused else contextlib.nullcontext():
+        ids, flags = ChatTemplate(tokenizer).encode(MESSAGES)
+        assert np.array(ids)[flags].tolist() == [*b"yo", 257, *b"4", 257, 256]

@@ -18,6 +18,10 @@ def test_weights_ranges_urls_and_quotes():
     ]
 
 
+def test_the_training_group_may_have_a_name_as_in_megatron():
+    assert [entry.path for entry in parse_sources("key", "TRAIN: 1 0:0.95 a, 0.3 0:0.9 b")] == ["a", "b"]
+
+
 def test_groups_are_named_by_a_colon_and_a_space():
     groups = parse_groups("valid", "web: heldout.jsonl; my code: 1 0.95:1 code/*; s3://b/k")
     assert {name: entries[0].path for name, entries in groups.items()} == {

@@ -1,5 +1,6 @@
 """Resuming and forking: damaged checkpoints, changed settings and stored formats."""
 
+import itertools
 import os
 import re
 import shutil
@@ -240,3 +241,16 @@ def test_a_lost_config_file_and_a_vanished_step_do_not_block_a_resume(crashed, s
     shutil.rmtree(crashed / "checkpoints" / "6")
     assert_same_state(train(small()), unbroken, 8)
     assert "step 6 was saved, but is no longer in" in log_text()
+
+
+def test_the_loss_scale_survives_a_resume_and_a_fork_may_set_a_new_one(small):
+    settings = {"train__dtype": "float16", "train__loss_scale": f"{2**22} 2 2", "train__steps": 12, "eval__batches": 0}
+    whole = train(small("whole", **settings))
+    for _ in range(3):
+        run = train(small(stop__every_steps=5, **settings))
+    scales = list(column(run, "loss_scale").values())
+    assert scales == list(column(whole, "loss_scale").values())
+    assert {after / before for before, after in itertools.pairwise(scales)} == {0.5, 1, 2}
+    assert_same_state(run, whole, 12)
+    fork = train(small("fork", fork_from=f"{run}@10", **{**settings, "train__loss_scale": "128 0 1"}))
+    assert column(fork, "loss_scale") == {11: 128, 12: 128}

@@ -5,6 +5,8 @@ import json
 import math
 import os
 import shutil
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -158,7 +160,7 @@ def test_an_open_llama_checkpoint_loads_and_code_in_one_is_never_run(small, base
     tensors = tensors_in(base) | stable | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}
     del tensors["lm_head.weight"]
     torch.save(tensors, tmp_path / "100.pt")
-    config = small(init_from=tmp_path / "100.pt", train__steps=1, eval__batches=0)
+    config = small(init_from=tmp_path / "100.pt", model__num_heads=2, train__steps=1, eval__batches=0)
     support.train(config)
     found = support.saved_arrays(config.run_dir, 1)
     np.testing.assert_array_equal(found["weights/embedding_norm.bias"], stable["model.embed_layer_norm.bias"])
@@ -213,22 +215,23 @@ def test_lora_on_a_mesh_resumes_saves_only_adapters_and_exports_for_peft(small, 
     first, *_, last = support.column(run, kind="eval").values()
     assert last < first - 0.5
 
-    export(run, str(tmp_path / "adapter"), dtype="float32")
+    export(run, str(tmp_path / "adapter"))
     export(run, str(tmp_path / "merged"), dtype="float32", merge_lora=True)
     plain = transformers.LlamaForCausalLM.from_pretrained(base, dtype=torch.float32)
     expected = their_logits(peft.PeftModel.from_pretrained(plain, tmp_path / "adapter"))
     np.testing.assert_allclose(
         their_logits(transformers.LlamaForCausalLM.from_pretrained(tmp_path / "merged")), expected, atol=2e-4
     )
-    # As training computes it, with the adapters apart.
-    source = origin.describe(run)
-    blueprint = Blueprint(source.run_config.model, Execution(lora=config.lora))
-    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    abstract = {
-        name: jax.ShapeDtypeStruct(spec.shape, "float32", sharding=device) for name, spec in blueprint.specs.items()
-    }
-    model = blueprint.assemble(pretrained.open_weights(source, blueprint.specs, merged=False).load(abstract))
-    np.testing.assert_allclose(jax.jit(lambda m: m(TOKENS) @ m.head_VD.T)(model), expected, atol=2e-4)
+    np.testing.assert_allclose(our_logits(run), expected, atol=2e-4)
+    assert json.loads((tmp_path / "merged" / "config.json").read_text())["max_position_embeddings"] == 2048
+    assert json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())["base_model_name_or_path"] == str(
+        base
+    )
+
+    fork = support.train(small("fork", fork_from=f"{run}@5", **lora))
+    assert support.column(fork)[8] == pytest.approx(support.column(alone)[8], rel=1e-3)
+    texts = [inference.generate(path, "the", 8, sampling.Sampling(0)) for path in (run, str(tmp_path / "merged"))]
+    assert texts[0] == texts[1] != ""
 
 
 def test_the_lora_base_is_half_precision_and_needs_a_model(small, base):
@@ -296,3 +299,33 @@ def test_the_cache_gives_what_recomputing_gives_with_alibi_in_one_compilation_an
         found = [row[row >= 0].tolist() for row in np.asarray(run(count))]
         assert found == [row[: [*row, stop].index(stop)][:count] for row in expected]
     assert run._cache_size() == 1
+
+
+def test_export_needs_no_torch_and_keeps_stop_tokens(base, tmp_path):
+    (shutil.copytree(base, tmp_path / "model") / "generation_config.json").write_text('{"eos_token_id": 10}')
+    script = "import sys; sys.modules['torch'] = None; from jaxllama.export import main; sys.exit(main(sys.argv[1:]))"
+    flags = [f"--checkpoint={tmp_path}/model", f"--out={tmp_path}/out"]
+    done = subprocess.run([sys.executable, "-c", script, *flags], capture_output=True, text=True, cwd=support.ROOT)
+    assert done.returncode == 0 and "torch is not installed" in done.stdout, done.stderr
+    assert json.loads((tmp_path / "out" / "generation_config.json").read_text())["eos_token_id"] == [257, 10]
+
+
+def test_an_alibi_run_evaluates_and_generates_but_does_not_export(small, corpus, tmp_path):
+    run = support.train(small(model__position="alibi", eval__batches=1000))
+    line = inference.evaluate(run, f"1 0.9:1 {corpus}", devices=jax.devices()[:1])
+    assert line == pytest.approx(support.lines(run, "eval")[-1] | {"name": "data"}, rel=1e-5)
+    assert inference.generate(run, "the", 5, sampling.Sampling(0), devices=jax.devices()[:1])
+    with pytest.raises(UserError, match=r"cannot express model\.position=alibi"):
+        export(run, str(tmp_path / "out"))
+
+
+@pytest.mark.parametrize("activation", ["gelu", "linear"])
+def test_glu_variants_go_from_torchs_format_to_an_export_that_passes_its_logit_check(
+    base, tmp_path, log_text, activation
+):
+    model = shutil.copytree(base, tmp_path / "model", ignore=shutil.ignore_patterns("model*"))
+    torch.save(tensors_in(base), model / "pytorch_model.bin")
+    edit_config(model, hidden_act=activation)
+    export(str(model), str(tmp_path / "out"))
+    assert_same_tensors(tmp_path / "out", base)
+    assert "transformers gives our logits" in log_text()

@@ -171,3 +171,11 @@ def test_kill_switch(launch, tmp_path):
     (tmp_path / "kill").unlink()
     launch("run", switch)
     assert column(tmp_path / "run", "samples").items() >= AFTER_BASE.items()
+    launch("unbroken", {"stop.every_steps": 40})
+    assert_same_state(tmp_path / "run", tmp_path / "unbroken", 40)
+
+
+def test_a_ramp_and_a_curriculum_together_compile_at_most_eight_programs(launch, tmp_path, engines):
+    launch("run", {"train.rampup": "2 2 40", "train.curriculum": "8 128 14 4", "train.samples": 0, "train.steps": 16})
+    assert lines(tmp_path / "run")[-1].items() >= {"batch_size": 16, "seq_len": 128}.items()
+    assert 6 < engines[-1].jitted_step._cache_size() <= 8

@@ -55,7 +55,7 @@ def test_lora_on_chat_data_lowers_the_held_out_loss_and_loads_in_peft(model, tmp
     run = support.train(schema.from_flat(settings))
     before, after = support.column(run, kind="eval").values()
     assert after < before - 1
-    export(run, str(tmp_path / "adapter"), dtype="float32")
+    export(run, str(tmp_path / "adapter"))
     tokens = np.arange(100, 132)[None]
     adapted = peft.PeftModel.from_pretrained(model, tmp_path / "adapter")
     np.testing.assert_allclose(our_logits(run, tokens), their_logits(adapted, tokens), atol=1e-3, rtol=0)

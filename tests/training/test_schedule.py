@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from jaxllama.common.errors import UserError
 from jaxllama.optim.settings import OptimizerSettings
 from jaxllama.training.schedule import Position, Schedule
 from jaxllama.training.settings import TrainSettings
@@ -127,3 +128,12 @@ def test_any_mix_of_features_matches_counting_step_by_step_in_few_programs():
             assert (step.batch_size, step.seq_len, step.after) == (size, length, Position(k, samples, tokens, row))
             assert step.padded_len >= length
         assert len({(step.padded_len, step.batch_size == final) for step in steps}) <= 8
+
+
+def test_the_decay_ends_at_the_stated_budget_and_must_leave_room():
+    train = TrainSettings(samples=300, batch_size=16, rampup="2 2 300")
+    assert Schedule(train, OptimizerSettings(schedule_unit="samples"), 8).decay_end == 300
+    for changes, key in [({"decay_end": 1000}, "decay_end"), ({"schedule": "wsd", "cooldown": 10**9}, "cooldown")]:
+        optimizer = OptimizerSettings(warmup=100, warmup_unit="steps", schedule_unit="tokens", **changes)
+        with pytest.raises(UserError, match=f"warm-up ends at 12,800 tokens .*optimizer.{key}"):
+            Schedule(TrainSettings(steps=1000), optimizer, 16).check_decay()

@@ -43,6 +43,9 @@ class Tokenizer(ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """Leaves out special tokens."""
 
+    def encode_prompt(self, text: str) -> list[int]:
+        return [int(index) for index in self.encode([text])[0]]
+
     def decode_with_marks(self, ids: Sequence[int]) -> str:
         """Shows where documents end and begin."""
         marks = {self.bos_id: "<bos>", self.eos_id: "<eos>"}

@@ -31,7 +31,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self._backend = self.to_hugging_face()
         self._backend.encode_special_tokens = True
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
-        self._encoder = _without_special_pieces(self._backend)
+        self._encoder = without_special_pieces(self._backend)
         self.bos_id, self.eos_id = self._special_id("bos_token"), self._special_id("eos_token")
 
     def _special_id(self, role: str) -> int | None:
@@ -47,6 +47,10 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._encoder.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """As in transformers, a prompt may spell special tokens: that is how a chat model is addressed."""
+        return self.to_hugging_face().encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([int(i) for i in ids])
@@ -78,7 +82,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return backend
 
 
-def _without_special_pieces(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+def without_special_pieces(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     """A Unigram model has its special tokens among its own pieces, and would find them in text."""
     if not isinstance(backend.model, models.Unigram):
         return backend

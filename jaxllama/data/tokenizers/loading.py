@@ -15,7 +15,15 @@ from jaxllama.data.tokenizers.sentence_piece import SentencePieceTokenizer
 _KINDS: dict[str, Any] = {kind.kind: kind for kind in (ByteTokenizer, HuggingFaceTokenizer, SentencePieceTokenizer)}
 _RECORD = "jaxllama.json"
 _CONFIGS = ("special_tokens_map.json", "tokenizer_config.json")
-_HUB_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja", *_CONFIGS]
+_HUB_FILES = [
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "added_tokens.json",
+    *_CONFIGS,
+]
 _FORMS = (
     "Set data.tokenizer to a SentencePiece .model, a tokenizer.json, a Hugging Face folder or hub name, "
     "'vocab.json,merges.txt', 'bytes' or 'train:N'."
@@ -79,10 +87,24 @@ def _from_folder(folder: str) -> Tokenizer:
     if "tokenizer.model" in names:
         # Llama's tokenizer class, which such folders name, adds BOS unless its config says otherwise.
         options = {"adds_bos": "tokenizer_config.json" in names, **_options(folder)}
-        return SentencePieceTokenizer(paths.read_bytes(f"{folder}/tokenizer.model"), options)
+        tokenizer = SentencePieceTokenizer(paths.read_bytes(f"{folder}/tokenizer.model"), options)
+        _refuse_additions(folder, names, tokenizer)
+        return tokenizer
     require({"vocab.json", "merges.txt"} <= set(names), "it holds no tokenizer.json, tokenizer.model or GPT-2 pair")
     pair = [paths.read_bytes(f"{folder}/{name}") for name in ("vocab.json", "merges.txt")]
     return HuggingFaceTokenizer(gpt2_definition(*pair), _options(folder))
+
+
+def _refuse_additions(folder: str, names: list[str], tokenizer: Tokenizer) -> None:
+    """SentencePiece knows nothing of the tokens that transformers has added to its model."""
+    stored = {name: paths.read_json(f"{folder}/{name}") for name in ("added_tokens.json", _CONFIGS[1]) if name in names}
+    ids = [*stored.get("added_tokens.json", {}).values(), *stored.get(_CONFIGS[1], {}).get("added_tokens_decoder", {})]
+    eos = tokenizer.options.get("eos_token")
+    require(
+        all(int(index) < tokenizer.vocab_size for index in ids)
+        and (not eos or tokenizer.to_hugging_face().token_to_id(eos) == tokenizer.eos_id),
+        "it adds tokens to its tokenizer.model, or names another EOS; save it from transformers with a tokenizer.json",
+    )
 
 
 def _options(folder: str) -> dict[str, Any]:
