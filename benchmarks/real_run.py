@@ -65,12 +65,14 @@ def main() -> None:
         launch([*arguments, "--config.log.every_steps=1"], until="step ")
         relaunch_seconds = time.monotonic() - started
     # The harmonic mean over equal stretches is tokens over time. The first stretch holds one-time costs.
-    steady = statistics.harmonic_mean([line["tokens_per_second"] for line in lines if line["kind"] == "train"][1:])
+    speeds = [line["tokens_per_second"] for line in lines if line["kind"] == "train"][1:]
+    steady = statistics.harmonic_mean(speeds)
     alone = run_json("-m", "jaxllama.benchmark", *arguments, "--json", "--skip_phases")["tokens_per_second"]
     result = {
         "train_tokens_per_second": round(steady),
         "benchmark_tokens_per_second": round(alone),
         "ratio": round(steady / alone, 4),
+        "median_ratio": round(statistics.median(speeds) / alone, 4),
         "validation_losses": [round(line["loss"], 3) for line in lines if line["kind"] == "eval"],
         "save_blocked_seconds": [float(seconds) for seconds in re.findall(r"training waited ([\d.]+) s", log)],
         "relaunch_seconds": round(relaunch_seconds, 1),

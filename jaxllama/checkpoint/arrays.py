@@ -13,7 +13,7 @@ from orbax.checkpoint import v1 as ocp
 from jaxllama.checkpoint import fingerprint, noise
 from jaxllama.checkpoint.folders import Damaged
 from jaxllama.common.errors import RunError, require
-from jaxllama.parallel import processes
+from jaxllama.parallel import offload, processes
 
 Groups = Mapping[str, Mapping[str, Any]]  # arrays by group and name
 
@@ -52,7 +52,9 @@ def start_writing(path: str, groups: Groups, metadata: dict[str, Any]) -> Any:
     context.array.saving.enable_pinned_host_transfer = jax.default_backend() == "gpu"
     context.array.saving.scoped_storage_options_creator = _chunking
     with context:
-        return ocp.save_checkpointables_async(path, dict(groups), custom_metadata=metadata)
+        return ocp.save_checkpointables_async(
+            path, jax.tree.map(offload.snapshot, dict(groups)), custom_metadata=metadata
+        )
 
 
 def read(path: str, abstract: Groups, recorded: Groups) -> Groups:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllama.parallel import offload
+
 
 def _mix(word: jax.Array) -> jax.Array:
     """MurmurHash3's finalizer. It is one-to-one, so a change to any single element changes the sum."""
@@ -35,7 +37,11 @@ def _survey(arrays: Any) -> Any:
 
 def describe(groups: Mapping[str, Mapping[str, jax.Array]]) -> dict[str, dict[str, dict[str, Any]]]:
     """What a checkpoint records about each array."""
-    survey = jax.device_get(_survey(groups))
+    at_hand = _survey(jax.tree.map(lambda array: None if offload.is_on_host(array) else array, groups))
+    # One at a time, because the devices may have no room for all that is offloaded.
+    survey = jax.tree.map(
+        lambda array, found: jax.device_get(found or _survey(offload.to_device(array))), groups, jax.device_get(at_hand)
+    )
     return {
         group: {
             name: {

@@ -30,6 +30,11 @@ class DataSettings:
         """Whether rows are packed from whole examples, and not cut from running text."""
         return self.objective in ("pairs", "chat")
 
+    @property
+    def has_prefix(self) -> bool:
+        """Whether a part of each row is read in both directions."""
+        return self.objective in ("prefix", "pairs")
+
     def __post_init__(self) -> None:
         require_at_least(1, "data", self, "seq_len")
         require_at_least(0, "data", self, "prepare_limit_gib")

@@ -19,3 +19,8 @@ def dropout(x: jax.Array, rate: float, keys: jax.Array | None) -> jax.Array:
 def split_each(keys: jax.Array | None, count: int) -> jax.Array | None:
     """Adds a last axis of `count` independent keys to one axis of keys."""
     return None if keys is None else jax.vmap(lambda key: jax.random.split(key, count))(keys)
+
+
+def fold_each(keys: jax.Array | None, number: jax.Array | int) -> jax.Array | None:
+    """Derives from each of one axis of keys the one with this number."""
+    return None if keys is None else jax.vmap(lambda key: jax.random.fold_in(key, number))(keys)

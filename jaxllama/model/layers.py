@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
-from jaxllama.kernels.dropout import dropout
+from jaxllama.kernels.dropout import dropout, fold_each
 from jaxllama.kernels.matmul import matmul
 from jaxllama.model.settings import LORA_TARGETS, LoraSettings, ModelSettings
 from jaxllama.parallel.layout import constrain
@@ -18,7 +19,7 @@ class Projection(nnx.Module):
     ) -> None:
         key = rngs()
         self.kernel = nnx.Param(std * jax.random.normal(key, shape), axes=axes, role="projection")
-        self.output_axis = axes[1]
+        self.output_axes = ("batch", "sequence" if axes[1] == "width" else "length", axes[1])
         self.lora = lora if lora.rank and target in lora.chosen else None
         self.salt = list(LORA_TARGETS).index(target)  # so that each adapter drops other inputs
         if self.lora:  # as in PEFT: the second factor is zero, so the model starts unchanged
@@ -30,12 +31,10 @@ class Projection(nnx.Module):
     def __call__(self, x: jax.Array, keys_B: jax.Array | None) -> jax.Array:
         y = matmul(x, self.kernel[...])
         if self.lora:
-            own_keys_B = (
-                None if keys_B is None else jax.vmap(lambda key: jax.random.fold_in(key, 2**30 + self.salt))(keys_B)
-            )
+            own_keys_B = fold_each(keys_B, 2**30 + self.salt)
             narrow = matmul(dropout(x, self.lora.dropout, own_keys_B), self.lora_a[...])
             y += matmul(self.lora.scale * narrow, self.lora_b[...])
-        return constrain(y, "batch", "length", self.output_axis)
+        return checkpoint_name(constrain(y, *self.output_axes), "matmul")
 
 
 class RMSNorm(nnx.Module):
@@ -45,9 +44,11 @@ class RMSNorm(nnx.Module):
 
     @jax.named_scope("rms_norm")
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
-        wide_BTD = x_BTD.astype(jnp.float32)
+        """Each device normalizes its part of the sequence, and the matmuls that follow get all of it."""
+        wide_BTD = constrain(x_BTD, "batch", "sequence", "width").astype(jnp.float32)
         scale_BT1 = jax.lax.rsqrt(jnp.mean(wide_BTD**2, axis=-1, keepdims=True) + self.eps)
-        return (wide_BTD * scale_BT1 * self.gain[...]).astype(x_BTD.dtype)
+        y_BTD = (wide_BTD * scale_BT1 * self.gain[...]).astype(x_BTD.dtype)
+        return constrain(constrain(y_BTD, "batch", "sequence", "width"), "batch", "length", "width")
 
 
 class LayerNorm(nnx.Module):

@@ -3,17 +3,19 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxllama.kernels.attention import Pattern, attend, attend_to_cache
-from jaxllama.kernels.dropout import dropout, split_each
+from jaxllama.kernels.attention import attend
+from jaxllama.kernels.dropout import dropout, fold_each, split_each
+from jaxllama.kernels.plain_attention import Pattern, attend_to_cache
 from jaxllama.model import positions
 from jaxllama.model.layers import LayerNorm, Projection, RMSNorm, token_table
+from jaxllama.model.pipeline import run_pipeline
 from jaxllama.model.settings import LoraSettings, ModelSettings
 from jaxllama.model.stack import run_stack
 from jaxllama.parallel.layout import constrain
@@ -34,15 +36,25 @@ class Execution:
     attention: str = "reference"
     unroll: bool = False
     lora: LoraSettings = field(default_factory=LoraSettings)
+    pipeline_microbatches: int = 0
+
+
+class Rows(NamedTuple):
+    """What goes through the layers with each row. Unused fields are None."""
+
+    places_BT: Any = None
+    segments_BT: Any = None
+    in_prefix_BT: Any = None
+    dropout_keys_B: Any = None
+    prefix_lengths_B: Any = None  # while decoding
 
 
 class Context(NamedTuple):
     """What every layer needs to know about the rows."""
 
+    rows: Rows
     rotate: Callable[[jax.Array], jax.Array]
-    pattern: Pattern
-    places_BT: jax.Array
-    prefix_lengths_B: jax.Array | None = None  # while decoding
+    slopes_H: jax.Array | None
 
 
 Cache = tuple[jax.Array, jax.Array] | None  # the keys and values so far
@@ -64,19 +76,18 @@ class Attention(nnx.Module):
     def __call__(
         self, x_BTD: jax.Array, context: Context, keys_B: jax.Array | None, cache: Cache
     ) -> tuple[jax.Array, Cache]:
-        B, T, _ = x_BTD.shape
-        q_BTHE = context.rotate(self.query(x_BTD, keys_B).reshape(B, T, -1, self.head_size))
-        k_BSKE = context.rotate(self.key(x_BTD, keys_B).reshape(B, T, -1, self.head_size))
+        (B, T, _), (rows, rotate, slopes_H) = x_BTD.shape, context
+        q_BTHE = rotate(self.query(x_BTD, keys_B).reshape(B, T, -1, self.head_size))
+        k_BSKE = rotate(self.key(x_BTD, keys_B).reshape(B, T, -1, self.head_size))
         v_BSKE = self.value(x_BTD, keys_B).reshape(B, T, -1, self.head_size)
         q_BTHE, k_BSKE, v_BSKE = (checkpoint_name(x, "qkv") for x in (q_BTHE, k_BSKE, v_BSKE))
         if cache is None:
-            pattern = context.pattern._replace(dropout_keys_BH=split_each(keys_B, q_BTHE.shape[2]))
+            pattern = Pattern(rows.segments_BT, rows.in_prefix_BT, slopes_H, split_each(keys_B, q_BTHE.shape[2]))
             mixed_BTHE = attend(self.kernel, q_BTHE, k_BSKE, v_BSKE, pattern, self.dropout_rate)
         else:
-            slots = (jnp.arange(B)[:, None], context.places_BT)
+            slots = (jnp.arange(B)[:, None], rows.places_BT)
             cache = (cache[0].at[slots].set(k_BSKE), cache[1].at[slots].set(v_BSKE))
-            slopes_H = context.pattern.alibi_slopes_H
-            mixed_BTHE = attend_to_cache(q_BTHE, *cache, context.places_BT, context.prefix_lengths_B, slopes_H)
+            mixed_BTHE = attend_to_cache(q_BTHE, *cache, rows.places_BT, rows.prefix_lengths_B, slopes_H)
         return checkpoint_name(self.output(mixed_BTHE.reshape(B, T, -1), keys_B), "attention_output"), cache
 
 
@@ -102,10 +113,9 @@ class Block(nnx.Module):
         self.mlp_norm = RMSNorm(settings)
         self.mlp = MLP(settings, execution, rngs)
 
-    def __call__(
-        self, x_BTD: jax.Array, context: Context, keys_B: jax.Array | None, cache: Cache
-    ) -> tuple[jax.Array, Cache]:
-        attention_keys_B, mlp_keys_B = (None, None) if keys_B is None else jax.vmap(jax.random.split, 0, 1)(keys_B)
+    def __call__(self, x_BTD: jax.Array, context: Context, layer: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+        keys_B = fold_each(context.rows.dropout_keys_B, layer)
+        attention_keys_B, mlp_keys_B = fold_each(keys_B, 0), fold_each(keys_B, 1)
         attended_BTD, cache = self.attention(self.attention_norm(x_BTD), context, attention_keys_B, cache)
         x_BTD += attended_BTD
         return x_BTD + self.mlp(self.mlp_norm(x_BTD), mlp_keys_B), cache
@@ -132,30 +142,30 @@ class Llama(nnx.Module):
     ) -> jax.Array:
         """Returns hidden states. The loss applies `head_VD`, so that it can choose how many logits to hold."""
         settings = self.settings
-        if positions_BT is None:
-            positions_BT = jnp.arange(tokens_BT.shape[1])[None]
-        rotate, slopes_H = positions.ENCODINGS[settings.position](positions_BT, settings)
-        context = Context(rotate, Pattern(segments_BT, in_prefix_BT, slopes_H), positions_BT)
         drops = settings.hidden_dropout or settings.attention_dropout or self.execution.lora.dropout
-        keys_LB = split_each(dropout_keys_B, settings.num_layers).T if drops and dropout_keys_B is not None else None  # type: ignore[union-attr]
-        return self._run(tokens_BT, context, (keys_LB, None), settings.remat)[0]
+        rows = Rows(positions_BT, segments_BT, in_prefix_BT, dropout_keys_B if drops else None)
+        return self._run(tokens_BT, rows, None, settings.remat)[0]
 
     def decode(
         self, tokens_BT: jax.Array, places_BT: jax.Array, prefix_lengths_B: jax.Array, cache: Cache
     ) -> tuple[jax.Array, Cache]:
         """Hidden states for tokens that go at these places of the cache, and the cache with them in it."""
-        rotate, slopes_H = positions.ENCODINGS[self.settings.position](places_BT, self.settings)
-        context = Context(rotate, Pattern(alibi_slopes_H=slopes_H), places_BT, prefix_lengths_B)
-        return self._run(tokens_BT, context, (None, cache), "none")
+        return self._run(tokens_BT, Rows(places_BT, prefix_lengths_B=prefix_lengths_B), cache, "none")
 
     def empty_cache(self, rows: int, capacity: int) -> Cache:
         shape = (self.settings.num_layers, rows, capacity, self.settings.num_kv_heads, self.settings.head_size)
         return jnp.zeros(shape, self.execution.dtype), jnp.zeros(shape, self.execution.dtype)
 
-    def _run(self, tokens_BT: jax.Array, context: Context, per_layer: tuple, remat: str) -> tuple[jax.Array, Cache]:
-        x_BTD = constrain(self.embedding[...][tokens_BT], "batch", "length", "width")
+    def _run(self, tokens_BT: jax.Array, rows: Rows, cache: Cache, remat: str) -> tuple[jax.Array, Cache]:
+        def stage(layers: tuple[Block, jax.Array], x_BTD: jax.Array, rows: Rows, cache: Cache) -> tuple[Any, Cache]:
+            places_BT = jnp.arange(x_BTD.shape[1])[None] if rows.places_BT is None else rows.places_BT
+            context = Context(rows, *positions.ENCODINGS[self.settings.position](places_BT, self.settings))
+            return run_stack(layers[0], x_BTD, context, (layers[1], cache), remat=remat, unroll=self.execution.unroll)
+
+        x_BTD = constrain(constrain(self.embedding[...], "vocab", "width")[tokens_BT], "batch", "sequence", "width")
         x_BTD = (self.embedding_norm(x_BTD) if self.embedding_norm else x_BTD).astype(self.execution.dtype)
-        x_BTD, cache = run_stack(self.blocks, x_BTD, context, per_layer, remat=remat, unroll=self.execution.unroll)
+        layers = (self.blocks, jnp.arange(self.settings.num_layers))
+        x_BTD, cache = run_pipeline(stage, layers, x_BTD, rows, cache, self.execution.pipeline_microbatches)
         return self.final_norm(x_BTD), cache
 
     @property

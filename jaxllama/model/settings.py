@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from jaxllama.common.errors import UserError, require, require_at_least, require_choice, require_positive
 
 REMAT_POLICIES = ("none", "keep_matmuls", "keep_qkv", "full")
-ATTENTION_KERNELS = ("auto", "cudnn", "reference")
+ATTENTION_KERNELS = ("auto", "cudnn", "splash", "blockwise", "reference")
 LORA_TARGETS = {
     **{"q": "attention.query", "k": "attention.key", "v": "attention.value", "o": "attention.output"},
     **{"gate": "mlp.gate", "up": "mlp.up", "down": "mlp.down"},

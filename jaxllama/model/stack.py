@@ -8,7 +8,7 @@ import jax
 _policies = jax.checkpoint_policies
 # What each policy keeps of a block for the backward pass; the rest is computed again.
 _KEPT = {
-    "keep_matmuls": _policies.dots_with_no_batch_dims_saveable,
+    "keep_matmuls": _policies.save_only_these_names("matmul"),
     "keep_qkv": _policies.save_only_these_names("qkv", "attention_output"),
     "full": _policies.nothing_saveable,
 }

@@ -21,6 +21,7 @@ class OptimizerSettings:
     eps: float = 1e-8
     weight_decay: float = 0.1
     clip_norm: float = 1.0
+    offload: bool = False
 
     def __post_init__(self) -> None:
         require_at_least(0, "optimizer", self, "learning_rate", "min_learning_rate", "warmup", "decay_end", "cooldown")

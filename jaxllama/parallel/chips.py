@@ -25,21 +25,51 @@ _PEAK_TFLOPS = {
     "GB200": 2500,
 }
 
-_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
-    # cuBLAS is 3% faster than Triton's matmuls on an H100, and compiles in a third of the time.
-    "gpu": {"xla_gpu_enable_triton_gemm": False},
+# cuBLAS is 3% faster than Triton's matmuls on an H100, and compiles in a third of the time.
+_ONE_GPU = {"xla_gpu_enable_triton_gemm": False}
+# Overlaps collectives with compute. On one GPU there is nothing to hide.
+_SEVERAL_GPUS = {"xla_gpu_enable_latency_hiding_scheduler": True}
+
+# The TPU options follow MaxText's recipes for dense models.
+_ANY_TPU = {
+    "xla_enable_async_all_gather": True,
+    "xla_tpu_overlap_compute_collective_tc": True,
+    "xla_tpu_enable_data_parallel_all_reduce_opt": True,
+    "xla_tpu_data_parallel_opt_different_sized_ops": True,
+}
+_FUSED_GATHERS = {  # v5p's compiler refuses these
+    "xla_tpu_enable_async_collective_fusion": True,
+    "xla_tpu_enable_async_collective_fusion_fuse_all_gather": True,
+    "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
+}
+_TPU_GENERATIONS: dict[str, dict[str, Any]] = {
+    "TPU v5 lite": _FUSED_GATHERS,
+    "TPU v5e": _FUSED_GATHERS,
+    "TPU v6": {**_FUSED_GATHERS, "xla_tpu_scoped_vmem_limit_kib": 98304},
+    "TPU7": {"xla_tpu_scoped_vmem_limit_kib": 65536},
 }
 
 
+def _by_kind(table: dict[str, Any], device_kind: str) -> Any:
+    """The longest name wins: `TPU v5` is also a part of `TPU v5 lite`."""
+    return table.get(max((name for name in table if name in device_kind), key=len, default=""))
+
+
 def peak_flops(device_kind: str) -> float | None:
-    matches = [name for name in _PEAK_TFLOPS if name in device_kind]
-    return _PEAK_TFLOPS[max(matches, key=len)] * 1e12 if matches else None
+    tflops = _by_kind(_PEAK_TFLOPS, device_kind)
+    return tflops and tflops * 1e12
 
 
-def compiler_options(platform: str) -> dict[str, Any]:
-    """Our options, less those that the user has set in XLA_FLAGS."""
-    theirs = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
-    return {name: value for name, value in _COMPILER_OPTIONS.get(platform, {}).items() if name not in theirs}
+def compiler_options(device: jax.Device, device_count: int) -> dict[str, Any]:
+    """Our options, less those that the user has set in XLA_FLAGS or LIBTPU_INIT_ARGS."""
+    ours: dict[str, Any] = {}
+    if device.platform == "gpu":
+        ours = _ONE_GPU | (_SEVERAL_GPUS if device_count > 1 else {})
+    elif device.platform == "tpu":
+        ours = _ANY_TPU | (_by_kind(_TPU_GENERATIONS, device.device_kind) or {})
+    flags = " ".join(os.environ.get(variable, "") for variable in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")).split()
+    theirs = {flag.lstrip("-").removeprefix("no").partition("=")[0] for flag in flags}
+    return {name: value for name, value in ours.items() if name not in theirs}
 
 
 def memory_limit(device: jax.Device, local_devices: int) -> int:

@@ -1,42 +1,68 @@
 """All parallelism: layers name what an axis means, and the tables here map that to devices."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxllama.common.errors import require
 from jaxllama.parallel.settings import MeshSettings
 
 Axes = tuple[str | None, ...]
 
-# Where weights and optimizer moments are kept between steps.
+# Where weights and optimizer moments are kept between steps. The stages share the embedding and the head between
+# them, so that none has more to do than the others.
 _STORAGE: dict[str | None, tuple[str, ...]] = {
     None: (),
-    "layers": (),
+    "layers": ("pipeline",),
     "width": ("fsdp",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
-    "vocab": ("tensor",),
+    "vocab": ("pipeline", "tensor"),
 }
 # Where activations are computed. Rows are split over fsdp, which makes the compiler gather weights where they are used.
-_COMPUTE: dict[str | None, tuple[str, ...] | None] = {
-    None: None,
+_COMPUTE: dict[str | None, tuple[str, ...]] = {
+    **_STORAGE,
     "batch": ("data", "fsdp"),
-    "length": None,
-    "width": None,
-    "heads": ("tensor",),
-    "mlp": ("tensor",),
-    "vocab": ("tensor",),
+    "length": (),
+    "sequence": ("tensor",),  # the length between tensor-parallel blocks (Korthikanti et al., 2022)
+    "width": (),
 }
+_mapped_axes: ContextVar[tuple[str, ...]] = ContextVar("mapped_axes", default=())
 
 
 def compute_spec(*axes: str | None) -> PartitionSpec:
-    return PartitionSpec(*(_COMPUTE[axis] for axis in axes))
+    free = (tuple(name for name in _COMPUTE[axis] if name not in _mapped_axes.get()) for axis in axes)
+    return PartitionSpec(*(names or None for names in free))
+
+
+def map_over(mesh_axes: tuple[str, ...], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.vmap` over a leading axis that is split over `mesh_axes`. The layers inside see only the other axes."""
+
+    def inside(*arguments: Any) -> Any:
+        token = _mapped_axes.set(_mapped_axes.get() + mesh_axes)
+        try:
+            return function(*arguments)
+        finally:
+            _mapped_axes.reset(token)
+
+    return jax.vmap(inside, spmd_axis_name=mesh_axes)
+
+
+def is_mapped() -> bool:
+    return bool(_mapped_axes.get())
+
+
+def shards(axis: str) -> int:
+    """Into how many parts the code being traced splits a logical axis."""
+    sizes = jax.sharding.get_abstract_mesh().shape
+    return math.prod(sizes.get(name, 1) for name in _COMPUTE[axis] if name not in _mapped_axes.get())
 
 
 def is_sharded() -> bool:
@@ -64,25 +90,30 @@ def _device_grid(sizes: dict[str, int], devices: Sequence[jax.Device]) -> np.nda
 
 @dataclass(frozen=True)
 class Layout:
-    mesh: Mesh
+    mesh: Any  # a Mesh, or an AbstractMesh of devices that are not at hand
+    device: Any  # one of this process's devices, or a `Chip` that stands for one; all are alike
+    settings: MeshSettings
 
     @classmethod
-    def create(cls, settings: MeshSettings, devices: Sequence[jax.Device]) -> "Layout":
+    def create(cls, settings: MeshSettings, devices: Sequence[jax.Device], chip: Any = None) -> "Layout":
         sizes = settings.sizes(len(devices))
-        grid = _device_grid(sizes, devices)
-        return cls(Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes)))
+        mesh = Mesh(_device_grid(sizes, devices), tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+        return cls(mesh, chip or mesh.local_devices[0], settings)
+
+    @classmethod
+    def imagine(cls, settings: MeshSettings, device_count: int, chip: Any) -> "Layout":
+        """Enough to work out every shard's shape, but not to compile."""
+        sizes = settings.sizes(device_count)
+        mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+        return cls(mesh, chip, settings)
 
     def __str__(self) -> str:
-        return " x ".join(f"{axis} {size}" for axis, size in self.mesh.shape.items())
-
-    @property
-    def device(self) -> jax.Device:
-        """One of this process's devices; all are alike."""
-        return self.mesh.local_devices[0]
+        zero = f", ZeRO {self.settings.zero_stage}" if self.mesh.shape["fsdp"] > 1 else ""
+        return " x ".join(f"{axis} {size}" for axis, size in self.mesh.shape.items()) + zero
 
     @property
     def row_shards(self) -> int:
-        return self._size(("data", "fsdp"))
+        return self.size(("data", "fsdp"))
 
     @property
     def replicated(self) -> NamedSharding:
@@ -97,9 +128,25 @@ class Layout:
         """Passes and rows per pass. Rows beyond `batch_size` are padding, so any size runs on any mesh."""
         per_shard = math.ceil(batch_size / self.row_shards)
         passes = math.ceil(per_shard / (microbatch_size or per_shard))
-        return passes, math.ceil(per_shard / passes) * self.row_shards
+        multiple = (self.mesh.shape["pipeline"] > 1 and self.settings.pipeline_microbatches) or 1
+        rows = multiple * math.ceil(per_shard / passes / multiple)
+        return math.ceil(per_shard / rows), rows * self.row_shards
 
-    def storage(self, axes: Axes, shape: tuple[int, ...]) -> NamedSharding:
+    def replica_axes(self, passes: int) -> tuple[str, ...]:
+        """The mesh axes whose devices each sum gradients by themselves, to be added up once at the end of the step."""
+        if passes == 1 and self.mesh.shape["pipeline"] == 1:
+            return ()
+        axes = ("data", "fsdp") if self.settings.zero_stage == 1 else ("data",)
+        return tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
+
+    def working_copy(self, axes: Axes, shape: tuple[int, ...]) -> NamedSharding:
+        """The sharding of a weight while a step computes with it. Only ZeRO 3 leaves it to be gathered by layer."""
+        return self.storage(axes, shape, over_fsdp=self.settings.zero_stage == 3)
+
+    def gradient_sum(self, axes: Axes, shape: tuple[int, ...]) -> NamedSharding:
+        return self.storage(axes, shape, over_fsdp=self.settings.zero_stage >= 2)
+
+    def storage(self, axes: Axes, shape: tuple[int, ...], *, over_fsdp: bool = True) -> NamedSharding:
         """The sharding of a stored array.
 
         A mesh axis that does not divide its dimension moves to another one that it does divide. That keeps an odd
@@ -108,16 +155,18 @@ class Layout:
         spec: list[tuple[str, ...]] = [()] * len(shape)
         homeless: list[str] = []
         for dim, axis in enumerate(axes):
-            if shape[dim] % self._size(_STORAGE[axis]) == 0:
-                spec[dim] = _STORAGE[axis]
-            else:
-                homeless += _STORAGE[axis]
+            for mesh_axis in _STORAGE[axis]:
+                if shape[dim] % self.size((*spec[dim], mesh_axis)) == 0:
+                    spec[dim] += (mesh_axis,)
+                else:
+                    homeless.append(mesh_axis)
         for mesh_axis in homeless:
             for dim, axis in enumerate(axes):
-                if _STORAGE[axis] and shape[dim] % self._size((*spec[dim], mesh_axis)) == 0:
+                if axis not in (None, "layers") and shape[dim] % self.size((*spec[dim], mesh_axis)) == 0:
                     spec[dim] += (mesh_axis,)
                     break
+        spec = [tuple(name for name in names if over_fsdp or name != "fsdp") for names in spec]
         return NamedSharding(self.mesh, PartitionSpec(*(names or None for names in spec)))
 
-    def _size(self, mesh_axes: tuple[str, ...]) -> int:
+    def size(self, mesh_axes: tuple[str, ...]) -> int:
         return math.prod(self.mesh.shape[axis] for axis in mesh_axes)

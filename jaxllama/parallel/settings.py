@@ -1,9 +1,12 @@
 """The `mesh` and `distributed` sections of the config."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-from jaxllama.common.errors import require
+from jaxllama.common.errors import require, require_at_least
+
+# From the axis that talks least to the one that talks most, which therefore gets the nearest neighbours.
+AXES = ("pipeline", "data", "fsdp", "tensor")
 
 
 @dataclass(frozen=True)
@@ -11,21 +14,28 @@ class MeshSettings:
     data: int = 1
     fsdp: int = -1
     tensor: int = 1
+    pipeline: int = 1
+    zero_stage: int = 3
+    pipeline_microbatches: int = 0
 
     def __post_init__(self) -> None:
-        sizes = asdict(self)
-        for axis, size in sizes.items():
+        for axis, size in self._asked.items():
             require(size >= 1 or size == -1, f"mesh.{axis}={size} is not a size; use 1 or more, or -1 for the rest")
-        open_axes = [f"mesh.{axis}" for axis, size in sizes.items() if size == -1]
+        open_axes = [f"mesh.{axis}" for axis, size in self._asked.items() if size == -1]
         require(len(open_axes) <= 1, f"{' and '.join(open_axes)} are all -1; give all but one of them a size")
+        require(self.zero_stage in (1, 2, 3), f"mesh.zero_stage={self.zero_stage} is not a stage; use 1, 2 or 3")
+        require_at_least(0, "mesh", self, "pipeline_microbatches")
+
+    @property
+    def _asked(self) -> dict[str, int]:
+        return {axis: getattr(self, axis) for axis in AXES}
 
     def sizes(self, device_count: int) -> dict[str, int]:
-        sizes = asdict(self)
-        fixed = math.prod(size for size in sizes.values() if size != -1)
-        resolved = {axis: max(device_count // fixed, 1) if size == -1 else size for axis, size in sizes.items()}
+        fixed = math.prod(size for size in self._asked.values() if size != -1)
+        resolved = {axis: max(device_count // fixed, 1) if size == -1 else size for axis, size in self._asked.items()}
         require(
             math.prod(resolved.values()) == device_count,
-            f"{' x '.join(f'mesh.{axis}={size}' for axis, size in sizes.items())} does not fit {device_count} "
+            f"{' x '.join(f'mesh.{axis}={size}' for axis, size in self._asked.items())} does not fit {device_count} "
             f"device(s); the sizes must multiply to {device_count}, so choose from {divisors(device_count)}",
         )
         return resolved

@@ -64,17 +64,21 @@ def stated_vocab_size(config: Config) -> int | None:
     return config.model.vocab_size or loading.pieces_to_train(config.data.tokenizer)
 
 
-def fitting_engine(config: Config, devices: Sequence[jax.Device] | None) -> Engine:
-    layout = Layout.create(config.mesh, devices or jax.devices())
-    engine = Engine(
+def engine_on(layout: Layout, config: Config) -> Engine:
+    return Engine(
         config.model,
         config.optimizer,
         config.train,
         config.data.seq_len,
         layout,
         lora=config.lora,
+        prefix=config.data.has_prefix,
         seed=config.seed,
         weight_stats=config.log.weight_stats,
     )
+
+
+def fitting_engine(config: Config, devices: Sequence[jax.Device] | None) -> Engine:
+    engine = engine_on(Layout.create(config.mesh, devices or jax.devices()), config)
     memory.check_state_fits(engine)
     return engine

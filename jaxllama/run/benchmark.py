@@ -29,13 +29,13 @@ from jaxllama.data.tokenizers import loading
 from jaxllama.parallel import chips, processes
 from jaxllama.run import assembly, origin
 from jaxllama.training import memory, wandb_writer
+from jaxllama.training.accumulation import sum_over_passes, working_copy
 from jaxllama.training.engine import Engine
 from jaxllama.training.schedule import Position, Step
 from jaxllama.training.step import (
     Controls,
     TrainState,
     loss_and_gradients,
-    sum_over_passes,
     token_losses,
     with_dropout_keys,
 )
@@ -113,7 +113,7 @@ def _phases(engine: Engine, state: TrainState, batch: Batch, step_seconds: float
         return with_dropout_keys(batch, Controls(0, np.uint32(0), 0))
 
     def forward(state: TrainState, batch: Batch) -> jax.Array:
-        weights = engine.blueprint.compute_copy(state.all_weights)
+        weights = working_copy(engine.blueprint, engine.layout, state.all_weights)
         return sum_over_passes(lambda rows: token_losses(engine.blueprint, weights, rows)[0].sum(), keyed(batch))
 
     def gradient(state: TrainState, batch: Batch) -> jax.Array:
@@ -134,4 +134,4 @@ def _phases(engine: Engine, state: TrainState, batch: Batch, step_seconds: float
 def _objective_like(settings: DataSettings, eos_id: int) -> Causal:
     """One whose rows have the same fields as the config's, and so compile to the same step."""
     documents = DocumentMarks(eos_id, None) if settings.mask_documents or settings.has_examples else None
-    return (Prefix if settings.objective in ("prefix", "pairs") else Causal)(settings.seq_len, documents)
+    return (Prefix if settings.has_prefix else Causal)(settings.seq_len, documents)

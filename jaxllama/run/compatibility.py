@@ -23,6 +23,7 @@ _FREE_KEYS = (
     "data.prepare_limit_gib",
     "train.microbatch_size",
     "train.max_nonfinite_steps",
+    "optimizer.offload",
 )
 # These are judged by the tokens that they give, so that files can move.
 DATA_KEYS = (

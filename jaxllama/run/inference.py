@@ -117,7 +117,7 @@ def generate(
 ) -> str:
     source = origin.describe(checkpoint)
     encoder = encoder_of(source)
-    reads_both_ways = bool(source.run_config and source.run_config.data.objective in ("prefix", "pairs"))
+    reads_both_ways = bool(source.run_config and source.run_config.data.has_prefix)
     sampling = dataclasses.replace(sampling, stop_ids=tuple(source.stop_ids), bidirectional_prompt=reads_both_ways)
     runner, weights = _load(source, dtype, 1, _LONGEST_DEFAULT, devices)
     sampler = Sampler(runner, encoder, [prompt], seed, sampling, max_new_tokens, min_capacity=_LONGEST_DEFAULT)

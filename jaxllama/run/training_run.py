@@ -53,7 +53,7 @@ class TrainingRun:
             self.encoder,
             config.eval.prompts,
             config.seed,
-            Sampling(0.7, 40, bidirectional_prompt=config.data.objective in ("prefix", "pairs")),
+            Sampling(0.7, 40, bidirectional_prompt=config.data.has_prefix),
             new_tokens=64,
         )
         self._writer = Writer(directory.checkpoints, config.checkpoint, directory.on_saved)

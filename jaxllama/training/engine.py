@@ -18,7 +18,7 @@ from jaxllama.model.settings import LoraSettings, ModelSettings
 from jaxllama.optim import chain
 from jaxllama.optim.loss_scale import LossScaler, NoScaler, ScaleState
 from jaxllama.optim.settings import OptimizerSettings
-from jaxllama.parallel import chips
+from jaxllama.parallel import chips, offload
 from jaxllama.parallel.layout import Layout
 from jaxllama.parallel.settings import divisors
 from jaxllama.training.schedule import Step
@@ -39,16 +39,20 @@ class Runner:
         layout: Layout,
         batch_shape: tuple[int, int],
         lora: LoraSettings = _NO_LORA,
+        *,
+        prefix: bool = False,
     ) -> None:
-        _check_tensor_axis(model, layout.mesh.shape["tensor"])
+        """`prefix` says whether rows will come with one, which not every kernel can attend to."""
+        _check_mesh(model, layout)
         self.layout = layout
         self.seq_len = seq_len
         self.batch_shape = batch_shape
-        features = {"alibi": model.position == "alibi", "dropout": model.attention_dropout > 0}
+        features = {"alibi": model.position == "alibi", "dropout": model.attention_dropout > 0, "prefix": prefix}
         work = attention.Workload(layout.device, dtype, model.head_size, seq_len, **features)
         kernel, self.attention_note = attention.choose(model.attention, work)
         # On an H100 a rolled loop over the layers takes 22% longer. Elsewhere unrolling only slows compilation.
-        self.blueprint = Blueprint(model, Execution(dtype, kernel, layout.device.platform == "gpu", lora))
+        unroll = layout.device.platform == "gpu"
+        self.blueprint = Blueprint(model, Execution(dtype, kernel, unroll, lora, layout.settings.pipeline_microbatches))
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """`jax.jit`, with this mesh visible to the layers and this chip's compiler options."""
@@ -58,7 +62,8 @@ class Runner:
                 return function(*arguments)
 
         on_mesh.__name__ = getattr(function, "func", function).__name__
-        return jax.jit(on_mesh, compiler_options=chips.compiler_options(self.layout.device.platform), **options)
+        chosen = chips.compiler_options(self.layout.device, self.layout.mesh.size)
+        return jax.jit(on_mesh, compiler_options=chosen, **options)
 
 
 class Engine(Runner):
@@ -71,16 +76,19 @@ class Engine(Runner):
         layout: Layout,
         *,
         lora: LoraSettings = _NO_LORA,
+        prefix: bool = False,
         seed: int = 0,
         weight_stats: bool = False,
     ) -> None:
-        super().__init__(
-            model, train.dtype, seq_len, layout, layout.batch_shape(train.batch_size, train.microbatch_size), lora
-        )
+        batch_shape = layout.batch_shape(train.batch_size, train.microbatch_size)
+        super().__init__(model, train.dtype, seq_len, layout, batch_shape, lora, prefix=prefix)
+        self._offload = optimizer.offload
         self._batch_size, self._seed = train.batch_size, np.uint32(seed)
         trained = {name: self.blueprint.specs[name] for name in self.blueprint.trained}
         scaler = LossScaler(*train.scaling) if train.dtype == "float16" else NoScaler()
-        self.recipe = Recipe(self.blueprint, chain.create(optimizer, trained), scaler, train.z_loss, weight_stats)
+        self.recipe = Recipe(
+            self.blueprint, layout, chain.create(optimizer, trained), scaler, train.z_loss, weight_stats
+        )
 
         initialize = functools.partial(initial_state, self.recipe)
         self.abstract_state: TrainState = jax.tree.map_with_path(
@@ -102,6 +110,8 @@ class Engine(Runner):
         spec = next(filter(None, specs), None)
         assert spec or leaf.size <= 16, f"{jax.tree_util.keystr(path)} would be copied to every device"
         sharding = self.layout.storage(spec.axes, leaf.shape) if spec else self.layout.replicated
+        if spec and self._offload and path[0].name == "optimizer":
+            sharding = sharding.with_memory_kind(offload.HOST)
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
     def initial_state(self, given: Weights | None = None) -> TrainState:
@@ -133,7 +143,7 @@ class Engine(Runner):
 
     @property
     def memory_limit(self) -> int:
-        return chips.memory_limit(self.layout.device, len(self.layout.mesh.local_devices))
+        return chips.memory_limit(self.layout.device, max(1, self.layout.mesh.size // jax.process_count()))
 
     def describe(self) -> str:
         passes, rows = self.batch_shape
@@ -148,10 +158,16 @@ class Engine(Runner):
         )
 
 
-def _check_tensor_axis(model: ModelSettings, tensor: int) -> None:
+def _check_mesh(model: ModelSettings, layout: Layout) -> None:
+    tensor, pipeline = layout.mesh.shape["tensor"], layout.mesh.shape["pipeline"]
+    require(
+        model.num_layers % pipeline == 0,
+        f"{model.num_layers} layers cannot be split over mesh.pipeline={pipeline}; "
+        f"use one of {divisors(math.gcd(model.num_layers, layout.mesh.size))}",
+    )
     common = math.gcd(model.num_kv_heads, model.mlp_size)
     require(
         common % tensor == 0,
         f"{model.num_kv_heads} key/value heads and an MLP of {model.mlp_size} cannot be split over "
-        f"mesh.tensor={tensor}; use one of {divisors(common)}",
+        f"mesh.tensor={tensor}; use one of {divisors(math.gcd(common, layout.mesh.size))}",
     )

@@ -13,9 +13,10 @@ from jaxllama.common.batch import Batch
 from jaxllama.data.loader import Loader, prefetch
 from jaxllama.data.mixture import Mixture
 from jaxllama.model.blueprint import Blueprint, Weights
+from jaxllama.training.accumulation import sum_over_passes
 from jaxllama.training.engine import Runner
 from jaxllama.training.reporting import Line
-from jaxllama.training.step import sum_over_passes, token_losses
+from jaxllama.training.step import token_losses
 
 
 def _score(blueprint: Blueprint, weights: Weights, batch: Batch, token_bytes: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxllama.common.console import size
 from jaxllama.common.errors import UserError
+from jaxllama.parallel import offload
 from jaxllama.training.engine import Engine
 
 
@@ -20,7 +21,9 @@ def _shard_elements(leaf: Any) -> int:
 def state_bytes(engine: Engine) -> int:
     """A lower bound for one device: weights, moments and gradients, but no activations."""
     state = engine.abstract_state
-    stored = sum(_shard_elements(leaf) * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+    stored = sum(
+        _shard_elements(leaf) * leaf.dtype.itemsize for leaf in jax.tree.leaves(state) if not offload.is_on_host(leaf)
+    )
     passes, _ = engine.batch_shape
     gradient_itemsize = 4 if passes > 1 else jnp.dtype(engine.blueprint.execution.dtype).itemsize
     return stored + gradient_itemsize * sum(map(_shard_elements, state.weights.values()))

@@ -1,7 +1,6 @@
 """The training state and the one step that advances it."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +12,9 @@ from jaxllama.common.batch import Batch
 from jaxllama.kernels.cross_entropy import cross_entropy
 from jaxllama.model.blueprint import Blueprint, Weights
 from jaxllama.optim.loss_scale import LossScaler, ScaleState
+from jaxllama.parallel import offload
+from jaxllama.parallel.layout import Layout
+from jaxllama.training.accumulation import sum_gradients, working_copy
 
 
 class TrainState(NamedTuple):
@@ -52,6 +54,7 @@ class Recipe:
     """All that is settled before the step is compiled."""
 
     blueprint: Blueprint
+    layout: Layout
     optimizer: optax.GradientTransformation
     scaler: LossScaler
     z_loss: float
@@ -74,19 +77,6 @@ def token_losses(blueprint: Blueprint, weights: Weights, rows: Batch) -> tuple[j
     return cross_entropy(hidden, model.head_VD, rows.targets)
 
 
-def sum_over_passes(function: Callable[[Batch], Any], batch: Batch, passes: jax.Array | None = None) -> Any:
-    """Sums a function of one microbatch over the batch's leading axis, in float32."""
-
-    def of_pass(index: Any) -> Any:
-        return optax.tree.cast(function(jax.tree.map(lambda array: array[index], batch)), jnp.float32)
-
-    if len(batch.inputs) == 1:  # no accumulator, which is a copy of the model in size
-        return of_pass(0)
-    zeros = optax.tree.zeros_like(jax.eval_shape(of_pass, 0))
-    count = len(batch.inputs) if passes is None else passes
-    return jax.lax.fori_loop(0, count, lambda index, total: optax.tree.add(total, of_pass(index)), zeros)
-
-
 def with_dropout_keys(batch: Batch, controls: Controls) -> Batch:
     """One for each row, by its place in the batch, so that the masks are the same on any mesh."""
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(controls.seed), 2**31), controls.number)
@@ -102,13 +92,14 @@ def loss_and_gradients(
     batch = batch._replace(weights=batch.weights / jnp.where(total > 0, total, 1))
 
     def objective(compute_weights: Weights, rows: Batch) -> tuple[jax.Array, jax.Array]:
-        losses, log_normalizers = token_losses(recipe.blueprint, (frozen or {}) | compute_weights, rows)
+        losses, log_normalizers = token_losses(recipe.blueprint, base | compute_weights, rows)
         penalized = losses + recipe.z_loss * log_normalizers**2 if recipe.z_loss else losses
         return scale * jnp.sum(rows.weights * penalized), jnp.sum(rows.weights * losses)
 
     # Cast outside `grad`, so that it happens once per step and each pass's gradients stay half the size.
-    gradient = functools.partial(jax.grad(objective, has_aux=True), recipe.blueprint.compute_copy(weights))
-    gradients, loss = sum_over_passes(gradient, batch, passes)
+    trained, base = (working_copy(recipe.blueprint, recipe.layout, group) for group in (weights, frozen or {}))
+    gradient = functools.partial(jax.grad(objective, has_aux=True), trained)
+    gradients, loss = sum_gradients(recipe.blueprint, recipe.layout, gradient, batch, passes)
     return loss, optax.tree.scale(1 / scale, gradients)
 
 
@@ -117,10 +108,11 @@ def train_step(recipe: Recipe, state: TrainState, batch: Batch, controls: Contro
     loss, gradients = loss_and_gradients(recipe, state.weights, batch, scale, controls.passes, state.frozen)
     with jax.named_scope("optimizer"):
         grad_norm = optax.tree.norm(gradients)
-        direction, moments = recipe.optimizer.update(gradients, state.optimizer, state.weights)
+        old_moments = offload.fetch(state.optimizer, after=grad_norm)
+        direction, moments = recipe.optimizer.update(gradients, old_moments, state.weights)
         weights = optax.tree.add_scale(state.weights, -controls.learning_rate, direction)
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
-        weights, moments = optax.tree.where(finite, (weights, moments), (state.weights, state.optimizer))
+        weights, moments = optax.tree.where(finite, (weights, moments), (state.weights, old_moments))
     routine = jnp.isfinite(loss) & recipe.scaler.can_lower(state.loss_scale)
     counters = (
         state.skipped + ~finite,

@@ -1,3 +1,4 @@
+import functools
 import types
 
 import jax
@@ -7,6 +8,7 @@ import pytest
 
 from jaxllama.common.errors import UserError
 from jaxllama.kernels import attention
+from jaxllama.parallel import layout
 
 
 def plain_attention(q, k, v, pattern):
@@ -37,7 +39,7 @@ def relative_errors(kernel, dtype, length, masks):
         value, backward = jax.vjp(lambda *qkv: function(*qkv, pattern).astype(jnp.float32), q, k, v)
         return [value, *backward(weight.astype(jnp.float32))]
 
-    found = jax.jit(lambda: outputs(lambda *arguments: attention.attend(kernel, *arguments)))()
+    found = jax.jit(lambda: outputs(kernel if callable(kernel) else functools.partial(attention.attend, kernel)))()
     pairs = zip(*(map(np.float32, side) for side in (found, jax.jit(lambda: outputs(plain_attention))())), strict=True)
     return [np.linalg.norm(ours - expected) / np.linalg.norm(expected) for ours, expected in pairs]
 
@@ -73,3 +75,12 @@ def test_an_h100_gets_cudnn_unless_that_would_change_the_result(changes, kernel)
     h100 = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 80GB HBM3", compute_capability="9.0")
     work = attention.Workload(**{"device": h100, "dtype": "bfloat16", "head_size": 128, "seq_len": 2048, **changes})
     assert attention.choose("auto", work)[0] == kernel
+
+
+@pytest.mark.parametrize("kernel", ["blockwise", pytest.param("cudnn", marks=pytest.mark.gpu)])
+def test_a_masked_kernel_works_inside_stages_and_replicas(kernel):
+    def attend(*qkv_and_pattern):
+        inner = layout.map_over(("pipeline",), functools.partial(attention.attend, kernel))
+        return layout.map_over(("data",), inner)(*jax.tree.map(lambda x: x[None, None], qkv_and_pattern))[0, 0]
+
+    assert max(relative_errors(attend, jnp.bfloat16, 202, "documents")) < 1e-2

@@ -1,0 +1,91 @@
+"""Attention in plain JAX. It runs anywhere, with any pattern, and is the specification of the fused kernels."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxllama.kernels.dropout import dropout
+from jaxllama.kernels.matmul import full_precision_for
+
+QUERY_BLOCK = 256
+
+
+class Pattern(NamedTuple):
+    """Query t sees key s when both are in one segment, and s <= t or s is in the prefix. Unused fields are None."""
+
+    segments_BT: Any = None
+    in_prefix_BT: Any = None
+    alibi_slopes_H: Any = None
+    dropout_keys_BH: Any = None
+
+
+def visible(pattern: Pattern, places_T: jax.Array, length: int) -> jax.Array:
+    """Which of a row's keys the queries at these places see."""
+    visible_BTS = (jnp.arange(length) <= places_T[:, None])[None]
+    if pattern.in_prefix_BT is not None:
+        visible_BTS |= pattern.in_prefix_BT[:, None, :]
+    if pattern.segments_BT is not None:
+        visible_BTS &= pattern.segments_BT[:, places_T, None] == pattern.segments_BT[:, None, :]
+    return visible_BTS
+
+
+def _weigh(
+    q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, bias_BHTS: jax.Array, drop: Callable[..., jax.Array]
+) -> jax.Array:
+    _, _, H, E = q_BTHE.shape
+    k_BSHE, v_BSHE = (jnp.repeat(x, H // x.shape[2], axis=2) for x in (k_BSKE, v_BSKE))
+    with full_precision_for(q_BTHE.dtype):
+        scores_BHTS = jnp.einsum("bthe,bshe->bhts", q_BTHE, k_BSHE, preferred_element_type=jnp.float32) * E**-0.5
+        weights_BHTS = drop(jax.nn.softmax(scores_BHTS + bias_BHTS)).astype(q_BTHE.dtype)
+        return jnp.einsum("bhts,bshe->bthe", weights_BHTS, v_BSHE)
+
+
+def _bias(visible_BTS: jax.Array, offsets_BTS: jax.Array, slopes_H: jax.Array | None) -> jax.Array:
+    alibi_BHTS = 0.0 if slopes_H is None else slopes_H[:, None, None] * offsets_BTS[:, None]
+    return jnp.where(visible_BTS[:, None], alibi_BHTS, -jnp.inf)
+
+
+def _attend_from(
+    places_T: jax.Array, rate: float, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern
+) -> jax.Array:
+    S, keys = k_BSKE.shape[1], pattern.dropout_keys_BH
+    if keys is not None:  # one for each query, so that the masks do not depend on how queries are grouped
+        keys = jax.vmap(jax.vmap(lambda key: jax.vmap(jax.random.fold_in, (None, 0))(key, places_T)))(keys)
+    bias_BHTS = _bias(visible(pattern, places_T, S), (jnp.arange(S) - places_T[:, None])[None], pattern.alibi_slopes_H)
+    return _weigh(q_BTHE, k_BSKE, v_BSKE, bias_BHTS, lambda weights: dropout(weights, rate, keys))
+
+
+def reference(rate: float, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern) -> jax.Array:
+    """Holds all T x S scores."""
+    return _attend_from(jnp.arange(q_BTHE.shape[1]), rate, q_BTHE, k_BSKE, v_BSKE, pattern)
+
+
+def blockwise(rate: float, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern) -> jax.Array:
+    """Holds the scores of one block of queries at a time, and computes them again for the backward pass."""
+    B, T, H, E = q_BTHE.shape
+    if T <= QUERY_BLOCK:
+        return reference(rate, q_BTHE, k_BSKE, v_BSKE, pattern)
+    # Spare queries stand at the last place, where they are sure to see a key.
+    places_T = jnp.arange(T + -T % QUERY_BLOCK).clip(max=T - 1)
+    blocks = jnp.pad(q_BTHE, ((0, 0), (0, -T % QUERY_BLOCK), (0, 0), (0, 0))).reshape(B, -1, QUERY_BLOCK, H, E)
+    # Their gradients are summed over the blocks, which half precision would round away.
+    wide_k, wide_v = k_BSKE.astype(jnp.float32), v_BSKE.astype(jnp.float32)
+
+    @jax.checkpoint
+    def of_block(block: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return _attend_from(block[0], rate, block[1], wide_k.astype(k_BSKE.dtype), wide_v.astype(v_BSKE.dtype), pattern)
+
+    mixed = jax.lax.map(of_block, (places_T.reshape(-1, QUERY_BLOCK), blocks.swapaxes(0, 1)))
+    return mixed.swapaxes(0, 1).reshape(B, -1, H, E)[:, :T]
+
+
+def attend_to_cache(
+    q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, places_BT: jax.Array, prefix_lengths_B: Any, slopes_H: Any
+) -> jax.Array:
+    """For generation: the queries are at `places_BT` among the keys."""
+    places_S = jnp.arange(k_BSKE.shape[1])
+    offsets_BTS = places_S - places_BT[:, :, None]
+    visible_BTS = (offsets_BTS <= 0) | (places_S < prefix_lengths_B[:, None, None])
+    return _weigh(q_BTHE, k_BSKE, v_BSKE, _bias(visible_BTS, offsets_BTS, slopes_H), lambda weights: weights)
