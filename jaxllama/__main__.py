@@ -3,6 +3,7 @@
 Llama pretraining in JAX. `jaxllama COMMAND --help` says more about each command.
 
   train       train a model, or resume the run in run_dir
+  plan        say what a run needs, and whether it fits
   prepare     tokenize the config's sources ahead of time
   show_batch  print what a step trains on
   benchmark   time the training step on random tokens
@@ -16,7 +17,7 @@ example: jaxllama train --config=tiny
 import importlib
 import sys
 
-_COMMANDS = ("train", "prepare", "show_batch", "benchmark", "export", "evaluate", "generate")
+_COMMANDS = ("train", "plan", "prepare", "show_batch", "benchmark", "export", "evaluate", "generate")
 
 
 def main() -> int:

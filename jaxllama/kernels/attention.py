@@ -107,12 +107,18 @@ def attend(
 
 def _hidden_from_vmap(run: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """A device has one stage of one replica, so a loop over them is free. cuDNN's own rule for vmap fails on a mask."""
+    structures = []  # of the pullback. Each trace makes its own, and the loop must not see them differ.
 
-    @jax.jit  # traced once, so that the loop and its body agree on the type of the pullback
-    def forward(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> tuple[jax.Array, Any]:
-        return jax.vjp(lambda *qkv: run(*qkv, pattern), q, k, v)
+    @sequential_vmap
+    def forward(q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> tuple[jax.Array, list[jax.Array]]:
+        mixed, pullback = jax.vjp(lambda *qkv: run(*qkv, pattern), q, k, v)
+        structures.append(jax.tree.structure(pullback))
+        return mixed, jax.tree.leaves(pullback)
 
-    hidden = jax.custom_vjp(lambda *arguments: sequential_vmap(forward)(*arguments)[0])
-    backward = sequential_vmap(lambda pullback, cotangent: pullback(cotangent))
-    hidden.defvjp(sequential_vmap(forward), lambda *arguments: (*backward(*arguments), None))
+    @sequential_vmap
+    def backward(residuals: list[jax.Array], cotangent: jax.Array) -> tuple[Any, ...]:
+        return *jax.tree.unflatten(structures[0], residuals)(cotangent), None
+
+    hidden = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
+    hidden.defvjp(lambda *arguments: forward(*arguments), backward)
     return hidden

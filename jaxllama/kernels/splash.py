@@ -1,6 +1,7 @@
 """Causal attention on TPUs, through the splash kernel that comes with JAX."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +21,10 @@ def splash(
     _, T, H, E = q_BTHE.shape
     length = T + -T % _LANES
     block = math.gcd(length, _BLOCK)
-    names = ("q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq")
+    sizes: dict[str, Any] = {f"block_{name}": block for name in ("q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq")}
     kernel = library.make_splash_mha_single_device(
         library.MultiHeadMask([library.CausalMask((length, length))] * H),
-        block_sizes=library.BlockSizes(**{f"block_{name}": block for name in names}),
+        block_sizes=library.BlockSizes(**sizes),
         interpret=interpret,
     )
 

@@ -48,9 +48,19 @@ def quantize(moment: jax.Array, signed: bool) -> Quantized:
     codes = jnp.zeros(unit.shape, jnp.int32)
     for bit in (128, 64, 32, 16, 8, 4, 2, 1):
         codes += bit * (unit > _look_up(thresholds, codes + bit))
-    zero = int(np.argmax(book == 0))
+    zero = _zero_code(signed)
     codes = jnp.where((codes == zero) & (unit < 0), zero - 1, codes)  # as bitsandbytes does, the sign survives
     return Quantized(_unblocked(codes, moment.shape).astype(jnp.uint8), scales)
+
+
+def _zeros(like: jax.Array, signed: bool) -> Quantized:
+    """Given `quantize` of a constant, the compiler would work it out itself, for minutes."""
+    blocks = jax.eval_shape(_blocks, like).shape[:-1]
+    return Quantized(jnp.full(like.shape, _zero_code(signed), jnp.uint8), jnp.zeros(blocks, jnp.float32))
+
+
+def _zero_code(signed: bool) -> int:
+    return int(np.argmax(code_book(signed) == 0))
 
 
 def _look_up(table: jax.Array, codes: jax.Array) -> jax.Array:
@@ -84,4 +94,8 @@ def scale_by_adam8bit(beta1: float, beta2: float, eps: float) -> optax.GradientT
         direction, new = adam.update(gradients, optax.ScaleByAdamState(state.count, mu, nu))
         return direction, pack(new)
 
-    return optax.GradientTransformation(lambda weights: pack(adam.init(weights)), update)
+    def init(weights: Any) -> Adam8bitState:
+        mu, nu = ({name: _zeros(weight, signed) for name, weight in weights.items()} for signed in (True, False))
+        return Adam8bitState(jnp.zeros((), jnp.int32), mu, nu)
+
+    return optax.GradientTransformation(init, update)

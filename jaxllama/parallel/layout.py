@@ -74,15 +74,19 @@ def constrain(activation: jax.Array, *axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(activation, compute_spec(*axes)) if is_sharded() else activation
 
 
-def _device_grid(sizes: dict[str, int], devices: Sequence[jax.Device]) -> np.ndarray:
-    slices = len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
-    if slices == 1:
-        return mesh_utils.create_device_mesh(tuple(sizes.values()), devices, allow_split_physical_axes=True)
-    # The network between slices is slow, and `data` needs it only once a step.
+def check_slices(sizes: dict[str, int], slices: int) -> None:
+    """The network between slices is slow, and `data` needs it only once a step."""
     require(
         sizes["data"] % slices == 0,
         f"only mesh.data may cross the {slices} TPU slices, but it is {sizes['data']}; set mesh.data={slices}",
     )
+
+
+def _device_grid(sizes: dict[str, int], devices: Sequence[jax.Device]) -> np.ndarray:
+    slices = len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
+    if slices == 1:
+        return mesh_utils.create_device_mesh(tuple(sizes.values()), devices, allow_split_physical_axes=True)
+    check_slices(sizes, slices)
     across = [slices if axis == "data" else 1 for axis in sizes]
     within = [size // count for size, count in zip(sizes.values(), across, strict=True)]
     return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)

@@ -56,7 +56,7 @@ def benchmark(
     engine = assembly.fitting_engine(config, devices)
     log.info(engine.describe())
     corpus, batch_size = SyntheticCorpus(vocab_size, eos_id=vocab_size - 1), config.train.batch_size
-    objective = _objective_like(config.data, eos_id=vocab_size - 1)
+    objective = objective_like(config.data, eos_id=vocab_size - 1)
     rows = Mixture(
         [Windows(Span(Source("synthetic"), corpus, 0, corpus.tokens), objective)], [Fraction(1)], config.seed
     )
@@ -131,7 +131,7 @@ def _phases(engine: Engine, state: TrainState, batch: Batch, step_seconds: float
     return {"forward_ms": loss_ms, **{name: max(0.0, value) for name, value in rest.items()}}
 
 
-def _objective_like(settings: DataSettings, eos_id: int) -> Causal:
+def objective_like(settings: DataSettings, eos_id: int) -> Causal:
     """One whose rows have the same fields as the config's, and so compile to the same step."""
     documents = DocumentMarks(eos_id, None) if settings.mask_documents or settings.has_examples else None
     return (Prefix if settings.has_prefix else Causal)(settings.seq_len, documents)

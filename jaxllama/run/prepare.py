@@ -33,10 +33,10 @@ def prepare(config: Config, workers: int = 0, share: tuple[int, int] | None = No
 def open_catalog(config: Config) -> Catalog:
     """With the tokenizer that `train` would use. The run directory is only read."""
     listings = list_sources(config.data)
-    return Catalog(listings, encoder_for(config.data, _tokenizer(config, listings)), config.data.cache_dir)
+    return Catalog(listings, encoder_for(config.data, tokenizer_of(config, listings)), config.data.cache_dir)
 
 
-def _tokenizer(config: Config, listings: dict[str, Listing]) -> Tokenizer:
+def tokenizer_of(config: Config, listings: dict[str, Listing]) -> Tokenizer:
     for run_dir in filter(None, (config.run_dir, config.fork_from.rpartition("@")[0])):
         run_dir = paths.absolute(run_dir)
         if StepFolders(run_dir).steps() and paths.exists(stored := f"{run_dir}/config.json"):

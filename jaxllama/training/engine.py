@@ -43,7 +43,7 @@ class Runner:
         prefix: bool = False,
     ) -> None:
         """`prefix` says whether rows will come with one, which not every kernel can attend to."""
-        _check_mesh(model, layout)
+        check_mesh(model, layout)
         self.layout = layout
         self.seq_len = seq_len
         self.batch_shape = batch_shape
@@ -82,7 +82,6 @@ class Engine(Runner):
     ) -> None:
         batch_shape = layout.batch_shape(train.batch_size, train.microbatch_size)
         super().__init__(model, train.dtype, seq_len, layout, batch_shape, lora, prefix=prefix)
-        self._offload = optimizer.offload
         self._batch_size, self._seed = train.batch_size, np.uint32(seed)
         trained = {name: self.blueprint.specs[name] for name in self.blueprint.trained}
         scaler = LossScaler(*train.scaling) if train.dtype == "float16" else NoScaler()
@@ -91,9 +90,8 @@ class Engine(Runner):
         )
 
         initialize = functools.partial(initial_state, self.recipe)
-        self.abstract_state: TrainState = jax.tree.map_with_path(
-            self._place, jax.eval_shape(initialize, self._seed, {})
-        )
+        self._shapes = jax.eval_shape(initialize, self._seed, {})
+        self.abstract_state = self.state_on(layout, offloaded=optimizer.offload)
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         # Without explicit output shardings, the moments would be created whole on every device.
         self._initialize = self.jit(initialize, out_shardings=shardings, donate_argnums=1)
@@ -104,15 +102,24 @@ class Engine(Runner):
             donate_argnums=0,
         )
 
-    def _place(self, path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    def state_on(self, layout: Layout, *, offloaded: bool) -> TrainState:
         """A weight, and whatever the optimizer keeps under its name, follows its axes. The rest are counters."""
-        specs = [self.blueprint.specs.get(getattr(entry, "key", "")) for entry in path]
-        spec = next(filter(None, specs), None)
-        assert spec or leaf.size <= 16, f"{jax.tree_util.keystr(path)} would be copied to every device"
-        sharding = self.layout.storage(spec.axes, leaf.shape) if spec else self.layout.replicated
-        if spec and self._offload and path[0].name == "optimizer":
-            sharding = sharding.with_memory_kind(offload.HOST)
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            spec = next(filter(None, (self.blueprint.specs.get(getattr(entry, "key", "")) for entry in path)), None)
+            assert spec or leaf.size <= 16, f"{jax.tree_util.keystr(path)} would be copied to every device"
+            sharding = layout.storage(spec.axes, leaf.shape) if spec else layout.replicated
+            if spec and offloaded and path[0].name == "optimizer":
+                sharding = sharding.with_memory_kind(offload.HOST)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        return jax.tree.map_with_path(place, self._shapes)
+
+    def compile(self, row: Batch) -> Any:
+        """The step for full batches of rows like this one, with no array created."""
+        shape = (*self.batch_shape, self.seq_len)
+        batch = jax.tree.map(lambda array: jax.ShapeDtypeStruct(shape, array.dtype, sharding=self.layout.batch), row)
+        return self.jitted_step.lower(self.abstract_state, batch, Controls(np.float32(0), *[self._seed] * 2)).compile()
 
     def initial_state(self, given: Weights | None = None) -> TrainState:
         return self._initialize(self._seed, given or {})
@@ -158,7 +165,7 @@ class Engine(Runner):
         )
 
 
-def _check_mesh(model: ModelSettings, layout: Layout) -> None:
+def check_mesh(model: ModelSettings, layout: Layout) -> None:
     tensor, pipeline = layout.mesh.shape["tensor"], layout.mesh.shape["pipeline"]
     require(
         model.num_layers % pipeline == 0,

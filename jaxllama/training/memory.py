@@ -3,30 +3,22 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxllama.common.console import size
 from jaxllama.common.errors import UserError
-from jaxllama.parallel import offload
 from jaxllama.training.engine import Engine
-
-
-def _shard_elements(leaf: Any) -> int:
-    return math.prod(leaf.sharding.shard_shape(leaf.shape))
+from jaxllama.training.footprint import bytes_per_device
 
 
 def state_bytes(engine: Engine) -> int:
     """A lower bound for one device: weights, moments and gradients, but no activations."""
     state = engine.abstract_state
-    stored = sum(
-        _shard_elements(leaf) * leaf.dtype.itemsize for leaf in jax.tree.leaves(state) if not offload.is_on_host(leaf)
-    )
     passes, _ = engine.batch_shape
     gradient_itemsize = 4 if passes > 1 else jnp.dtype(engine.blueprint.execution.dtype).itemsize
-    return stored + gradient_itemsize * sum(map(_shard_elements, state.weights.values()))
+    return bytes_per_device(state) + bytes_per_device(state.weights) * gradient_itemsize // 4
 
 
 def check_state_fits(engine: Engine) -> None:
@@ -42,8 +34,9 @@ def check_state_fits(engine: Engine) -> None:
     raise UserError(
         f"the weights, optimizer moments and gradients of {engine.blueprint.parameter_count:,} parameters need "
         f"{size(needed)} per device before any activations, but each of the {mesh.size} "
-        f"{engine.layout.device.device_kind} device(s) has {size(limit)}. {remedy}: mesh.fsdp x mesh.tensor is "
-        f"{shards} and must be at least {enough}. Or choose a smaller model (model.num_layers, model.hidden_size)."
+        f"{engine.layout.device.device_kind} device(s) has {size(limit)}. {remedy}: fsdp x tensor x pipeline is "
+        f"{shards} and must be at least {enough}. Or choose a smaller model (model.num_layers, model.hidden_size). "
+        "`jaxllama plan`, with the same flags, looks for settings that fit."
     )
 
 

@@ -8,7 +8,9 @@ import pytest
 
 from jaxllama.common.errors import UserError
 from jaxllama.kernels import attention
+from jaxllama.kernels.splash import splash
 from jaxllama.parallel import layout
+from jaxllama.parallel.targets import Target
 
 
 def plain_attention(q, k, v, pattern):
@@ -59,16 +61,18 @@ def test_a_kernel_that_cannot_run_is_refused_and_auto_says_why_it_was_passed_ove
     work = attention.Workload(jax.devices("cpu")[0], "bfloat16", 64, 128)
     with pytest.raises(UserError, match=r"model\.attention=cudnn cannot run here: it needs an NVIDIA GPU"):
         attention.choose("cudnn", work)
-    assert attention.choose("auto", work) == ("reference", "reference (not cudnn: it needs an NVIDIA GPU)")
+    assert attention.choose("auto", work) == ("blockwise", "blockwise")
+    on_tpu = attention.Workload(Target.parse("v5p-8").chip, "bfloat16", 64, 128, prefix=True)
+    assert attention.choose("auto", on_tpu)[1] == "blockwise (not splash: it does not read a prefix in both directions)"
 
 
 @pytest.mark.parametrize(
     ("changes", "kernel"),
     [
         ({}, "cudnn"),
-        ({"dtype": "float32"}, "reference"),
-        ({"alibi": True}, "reference"),
-        ({"dropout": True}, "reference"),
+        ({"dtype": "float32"}, "blockwise"),
+        ({"alibi": True}, "blockwise"),
+        ({"dropout": True}, "blockwise"),
     ],
 )
 def test_an_h100_gets_cudnn_unless_that_would_change_the_result(changes, kernel):
@@ -84,3 +88,37 @@ def test_a_masked_kernel_works_inside_stages_and_replicas(kernel):
         return layout.map_over(("data",), inner)(*jax.tree.map(lambda x: x[None, None], qkv_and_pattern))[0, 0]
 
     assert max(relative_errors(attend, jnp.bfloat16, 202, "documents")) < 1e-2
+
+
+@pytest.mark.parametrize(("length", "masks"), [(256, ""), (300, "documents")])
+def test_splash_matches_the_definition_in_interpret_mode(length, masks):
+    assert max(relative_errors(functools.partial(splash, 0, interpret=True), jnp.float32, length, masks)) < 1e-5
+
+
+def test_blockwise_matches_the_definition():
+    assert max(relative_errors("blockwise", jnp.float32, 600, "documents and prefix")) < 1e-5
+
+
+def gradients_with_every_option(kernel, length):
+    qkv = np.random.default_rng(0).normal(size=(3, 1, length, 2, 8)).astype(np.float32)
+    places, keys = np.arange(length)[None], jax.random.split(jax.random.key(0), (1, 2))
+    pattern = attention.Pattern(places // 400, places < 50, np.float32([0.5, 0.01]), keys)
+    return (
+        jax.jit(jax.grad(lambda qkv, pattern: jnp.sum(attention.attend(kernel, *qkv, pattern, 0.3) ** 2))),
+        qkv,
+        pattern,
+    )
+
+
+def test_blockwise_applies_alibi_and_drops_what_the_reference_does():
+    found, expected = (
+        f(*rest) for f, *rest in (gradients_with_every_option(k, 530) for k in ("blockwise", "reference"))
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("kernel", "growth"), [("blockwise", 4), ("reference", 16)])
+def test_only_the_reference_needs_quadratic_memory(kernel, growth):
+    programs = (f.lower(*rest).compile() for f, *rest in (gradients_with_every_option(kernel, n) for n in (1024, 4096)))
+    short, long = (program.memory_analysis().temp_size_in_bytes for program in programs)
+    assert long / short == pytest.approx(growth, rel=0.25)

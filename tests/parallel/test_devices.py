@@ -6,13 +6,15 @@ import pytest
 from jaxllama.common.errors import UserError
 from jaxllama.parallel import chips, clusters, layout, runtime
 from jaxllama.parallel.settings import DistributedSettings, MeshSettings
+from jaxllama.parallel.targets import Target
 
 SLURM = {"SLURM_STEP_NODELIST": "node[1-2]", "SLURM_NTASKS": "2", "SLURM_LOCALID": "1", "SLURM_NODEID": "1"}
+H100 = Target.parse("h100-1").chip
 EIGHT_GPUS = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
 
 
 def test_one_mesh_axis_takes_the_rest_of_the_devices():
-    assert list(MeshSettings(data=2, tensor=2).sizes(16).values()) == [2, 4, 2]
+    assert list(MeshSettings(data=2, tensor=2).sizes(16).values()) == [1, 2, 4, 2]
     with pytest.raises(UserError, match=r"mesh\.tensor=3 does not fit 8 device.*1, 2, 4, 8"):
         MeshSettings(tensor=3).sizes(8)
 
@@ -35,7 +37,7 @@ def test_the_users_own_settings_win(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     runtime.claim_gpu_memory()
     assert os.environ["XLA_CLIENT_MEM_FRACTION"] == "0.95"
-    assert "xla_gpu_enable_triton_gemm" in chips.compiler_options("gpu")
+    assert "xla_gpu_enable_triton_gemm" in chips.compiler_options(H100, 1)
     theirs = {
         "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB": "1",
         "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5",
@@ -44,7 +46,7 @@ def test_the_users_own_settings_win(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(theirs))
     runtime.claim_gpu_memory()
     assert os.environ == theirs
-    assert "xla_gpu_enable_triton_gemm" not in chips.compiler_options("gpu")
+    assert "xla_gpu_enable_triton_gemm" not in chips.compiler_options(H100, 1)
 
 
 @pytest.mark.parametrize(
@@ -101,3 +103,35 @@ def test_only_the_data_axis_crosses_tpu_slices():
     assert [{device.slice_index for device in replica.flat} for replica in grid] == [{0}, {1}]
     with pytest.raises(UserError, match=r"set mesh\.data=2"):
         layout._device_grid({"data": 1, "fsdp": 8, "tensor": 1}, devices)
+
+
+def test_options_follow_the_generation_and_the_number_of_gpus(monkeypatch):
+    assert chips.compiler_options(H100, 8).keys() - chips.compiler_options(H100, 1).keys() == {
+        "xla_gpu_enable_latency_hiding_scheduler"
+    }
+    v5e, v5p, v6e = (chips.compiler_options(Target.parse(f"{kind}-8").chip, 8) for kind in ("v5e", "v5p", "v6e"))
+    assert v5p.keys() < v5e.keys() < v6e.keys()
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_tpu_scoped_vmem_limit_kib=1 --noxla_enable_async_all_gather")
+    left_out = v6e.keys() - chips.compiler_options(Target.parse("v6e-8").chip, 8).keys()
+    assert left_out == {"xla_tpu_scoped_vmem_limit_kib", "xla_enable_async_all_gather"}
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "topology"),
+    [
+        ("v4-8", 4, "2x2x1"),
+        ("v4-64", 32, "2x4x4"),
+        ("v5p-256", 128, "4x4x8"),
+        ("v5litepod-32", 32, "4x8"),
+        ("2xv6e-256", 512, "16x16"),
+        ("TPU7x-16", 16, "2x2x2"),
+    ],
+)
+def test_a_target_counts_as_its_vendor_does(name, devices, topology):
+    assert (Target.parse(name).device_count, Target.parse(name).topology) == (devices, topology)
+
+
+@pytest.mark.parametrize("name", ["", "h100", "v9-8", "v5p-7", "h100-0", "2xh100-8", "v5e-8 "])
+def test_an_unknown_target_is_refused(name):
+    with pytest.raises(UserError, match="--target="):
+        Target.parse(name)

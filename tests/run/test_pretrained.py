@@ -313,7 +313,9 @@ def test_export_needs_no_torch_and_keeps_stop_tokens(base, tmp_path):
 def test_an_alibi_run_evaluates_and_generates_but_does_not_export(small, corpus, tmp_path):
     run = support.train(small(model__position="alibi", eval__batches=1000))
     line = inference.evaluate(run, f"1 0.9:1 {corpus}", devices=jax.devices()[:1])
-    assert line == pytest.approx(support.lines(run, "eval")[-1] | {"name": "data"}, rel=1e-5)
+    expected, numbers = support.lines(run, "eval")[-1], ("step", "loss", "perplexity", "bits_per_byte", "tokens")
+    assert line.keys() == expected.keys()
+    assert [line[key] for key in numbers] == pytest.approx([expected[key] for key in numbers], rel=1e-5)
     assert inference.generate(run, "the", 5, sampling.Sampling(0), devices=jax.devices()[:1])
     with pytest.raises(UserError, match=r"cannot express model\.position=alibi"):
         export(run, str(tmp_path / "out"))

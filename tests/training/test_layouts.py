@@ -1,0 +1,162 @@
+"""Every layout gives one device's numbers, and its compiled step has the traffic that it should."""
+
+import functools
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from jaxllama.common.errors import UserError
+from jaxllama.config import schema
+from jaxllama.data.loader import Loader
+from jaxllama.data.objectives import Causal, DocumentMarks, Packed, Prefix
+from jaxllama.parallel.layout import Layout
+from jaxllama.parallel.targets import Target
+from jaxllama.run import assembly
+from jaxllama.training.schedule import Position, Step
+from jaxllama.training.step import loss_and_gradients
+from tests import support
+from tests.training.compiled import collectives
+
+# No two sizes are alike, so that an array's shape says what it is.
+L, D, F, T = 6, 40, 112, 16
+BASE = {
+    **{"model.num_layers": L, "model.hidden_size": D, "model.num_heads": 4, "model.num_kv_heads": 2},
+    **{"model.mlp_size": F, "model.vocab_size": 102, "model.init_std": 0.1},
+    **{"data.seq_len": T, "train.batch_size": 15, "train.dtype": "float32"},
+}
+
+
+def tokens(number, count=T + 1):
+    return np.random.default_rng(number).integers(0, 9, count)
+
+
+ROWS = {
+    "causal": lambda number: Causal(T).row(tokens(number, 2 + number % T)),
+    "prefix": lambda number: Prefix(T, DocumentMarks(0, None), reweight=True).row(tokens(number), (0, number)),
+    "pairs": lambda number: Packed(T, True).row([(tokens(number + n, n), np.arange(n) > 1) for n in (4, 7)]),
+    "chat": lambda number: Packed(T, False).row([(tokens(number + n, n), np.arange(n) % 4 > 1) for n in (9, 6)]),
+}
+
+
+@functools.cache
+def engine_on(devices, like=None, **changes):
+    config = schema.from_flat(BASE | support.dotted(changes))
+    return assembly.engine_on(Layout.create(config.mesh, jax.devices()[:devices], like), config)
+
+
+@functools.cache
+def numbers(devices, **changes):
+    """Of two steps: the second shows the first one's update, and LoRA's first factor has no gradient before it."""
+    engine, found = engine_on(devices, **changes), []
+    loader = Loader(ROWS[changes.get("data__objective", "causal")], engine.layout.batch, engine.batch_shape)
+    state = engine.initial_state()
+    for number in (1, 2):
+        state, stats = engine.step(state, loader.batch(15 * number, 15), Step(15, T, T, 1e-2, Position(number)))
+        found += [float(stats.loss), float(stats.grad_norm)]
+    return found
+
+
+def traffic(engine):
+    return collectives(engine.compile(ROWS["causal"](0)).as_text())
+
+
+def zero(stage):
+    return {"mesh__zero_stage": stage, "train__microbatch_size": 2}
+
+
+PIPELINE = {"mesh__pipeline": 2}
+DATA = {"mesh__data": 4, "train__microbatch_size": 2}
+
+
+@pytest.mark.parametrize(
+    ("devices", "layout"),
+    [(4, zero(1)), (4, zero(2)), (4, zero(3)), (4, DATA), (2, {"mesh__tensor": 2}), (2, PIPELINE)],
+    ids=["zero1", "zero2", "zero3", "data", "tensor", "pipeline"],
+)
+def test_each_kind_of_parallelism_matches_one_device(devices, layout):
+    assert numbers(devices, **layout) == pytest.approx(numbers(1), rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("devices", "layout", "recipe"),
+    [
+        (
+            8,
+            {**PIPELINE, "mesh__tensor": 2, **zero(1), "model__remat": "keep_matmuls"},
+            {"data__objective": "pairs", "model__tie_embeddings": True},
+        ),
+        (
+            8,
+            {**PIPELINE, "mesh__data": 2, **zero(2), "optimizer__offload": True, "model__remat": "keep_qkv"},
+            {"data__objective": "prefix", "model__position": "alibi", "model__attention_dropout": 0.2},
+        ),
+        (
+            8,
+            {**PIPELINE, "mesh__tensor": 2, "mesh__pipeline_microbatches": 3, "model__remat": "full"},
+            {"data__objective": "chat", "lora__rank": 3, "lora__dropout": 0.2, "lora__targets": "q,o,down"},
+        ),
+        (6, {"mesh__pipeline": 3, "mesh__data": 2}, {"optimizer__name": "muon", "model__hidden_dropout": 0.2}),
+        (8, {"mesh__data": 2, "mesh__tensor": 2, **zero(1)}, {"lora__rank": 3}),
+    ],
+    ids=["megatron-pairs-tied", "zero2-offload-prefix", "zero3-lora-chat", "three-stages-muon", "zero1-lora"],
+)
+def test_the_axes_compose_with_each_other_and_with_every_recipe(devices, layout, recipe):
+    assert numbers(devices, **layout, **recipe) == pytest.approx(numbers(1, **recipe), rel=1e-4)
+
+
+@pytest.mark.parametrize("like", [None, Target.parse("h100-4").chip], ids=["scanned", "unrolled"])
+def test_zero_3_gathers_one_layer_at_a_time(like):
+    engine = engine_on(4, like, **zero(3)) if like else engine_on(4, **zero(3))
+    gathered = [found for found in traffic(engine) if found.kind == "all-gather" and F in found.shape]
+    assert {math.prod(found.shape) for found in gathered} == {D * F}
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_zero_1_and_2_gather_the_weights_once_and_only_2_reduces_each_microbatch(stage):
+    found = traffic(engine_on(4, **zero(stage)))
+    assert ("all-gather", (L, D, F), False) in found
+    in_loops = {one.kind for one in found if one.in_loop}
+    assert in_loops == set() if stage == 1 else in_loops and in_loops <= {"all-reduce", "reduce-scatter"}
+
+
+def test_the_data_axis_is_used_once_a_step():
+    assert {(found.kind, found.in_loop) for found in traffic(engine_on(4, **DATA))} == {("all-reduce", False)}
+
+
+def test_tensor_parallel_blocks_gather_the_sequence_and_keep_only_a_part_of_it():
+    engine = engine_on(2, mesh__tensor=2, model__remat="full")
+    text = engine.compile(ROWS["causal"](0)).as_text()
+    assert {found.shape for found in collectives(text) if found.kind == "all-gather" and found.in_loop} == {(15, T, D)}
+    assert f"[{L},15,{T // 2},{D}]" in text
+    assert f"[{L},15,{T},{D}]" not in text
+
+
+def test_stages_hand_on_activations_and_keep_their_weights():
+    engine = engine_on(2, **PIPELINE)
+    found = traffic(engine)
+    assert ("collective-permute", (1, 1, T, D), True) in found
+    assert not [one for one in found if F in one.shape]
+    for name, weight in engine.abstract_state.weights.items():
+        assert math.prod(weight.sharding.shard_shape(weight.shape)) * (1 if "final" in name else 2) == weight.size
+
+
+def test_a_pipeline_sums_many_microbatches_as_exactly_as_accumulation():
+    def gradient(engine):
+        batch = Loader(lambda number: ROWS["causal"](14), engine.layout.batch, engine.batch_shape).batch(0, 400)
+        of = engine.jit(functools.partial(loss_and_gradients, engine.recipe))
+        return np.asarray(of(engine.initial_state().weights, batch)[1]["blocks.mlp.up.kernel"])
+
+    same = {"train__batch_size": 400, "train__dtype": "bfloat16", "model__num_layers": 2}
+    found, expected = (
+        gradient(engine_on(2, **same, **PIPELINE)),
+        gradient(engine_on(1, **same, train__microbatch_size=1)),
+    )
+    assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
+
+
+def test_a_pipeline_that_cannot_split_the_layers_is_refused_with_sizes_that_can():
+    with pytest.raises(UserError, match=r"6 layers .* mesh\.pipeline=4; use one of 1, 2$"):
+        engine_on(8, mesh__pipeline=4)
