@@ -1,0 +1,1 @@
+"""Trains on a Cloud TPU queued resource, through preemptions."""

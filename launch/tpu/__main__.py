@@ -1,0 +1,197 @@
+"""Trains on a Cloud TPU pod: creates it, ships the code, and resumes after every preemption.
+
+example: python -m launch.tpu run my-pod --project=P --zone=us-east5-b --type=v6e-64 --capacity=spot \\
+             --config=7b --config.run_dir=gs://bucket/7b
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import fcntl
+import shlex
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from jaxllama.common import command, paths
+from jaxllama.common.console import log, printable
+from jaxllama.common.errors import RunError, UserError, require
+from jaxllama.config import loading
+from jaxllama.config.schema import Config
+from jaxllama.run import compatibility
+from jaxllama.training.schedule import Position
+from launch import outcome
+from launch.outcome import Outcome
+from launch.tpu import job as jobs
+from launch.tpu import supervisor
+from launch.tpu.pod import ROUTES, Pod, Report
+from launch.tpu.request import CAPACITIES, Request
+
+_STOP_SECONDS = 1200
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = command.parser("tpu", __doc__)
+    parser.prog = "python -m launch.tpu"
+    verbs = parser.add_subparsers(dest="verb", required=True, prog=parser.prog)
+
+    def add(name: str, text: str) -> argparse.ArgumentParser:
+        verb = verbs.add_parser(name, help=text, description=text, allow_abbrev=False)
+        verb.add_argument("name", help="the name of the queued resource")
+        verb.add_argument("--project", required=True)
+        verb.add_argument("--zone", required=True)
+        verb.add_argument("--route", choices=ROUTES, default="external", help="how ssh reaches the hosts")
+        return verb
+
+    run = add("run", "train until the run ends, or carry on watching one that is under way")
+    run.add_argument("--type", required=True, help="one slice, such as v4-64, v5e-256, v5p-128 or v6e-64")
+    run.add_argument("--capacity", required=True, choices=CAPACITIES)
+    run.add_argument("--slices", type=int, default=1)
+    run.add_argument("--env", action="append", default=[], help="NAME=VALUE for the hosts, or NAME for its value here")
+    run.add_argument("--create_flag", action="append", default=[], help="for gcloud, as in --create_flag=--network=N")
+    run.add_argument("--keep", action="store_true", help="do not delete the pod when the run ends or the pod idles")
+    run.add_argument("--dry_run", action="store_true", help="check the config and print the commands; call nothing")
+    loading.add_flag(run)
+    add("status", "show the state of the pod and of each host")
+    add("logs", "show the end of each host's log").add_argument("--lines", type=int, default=20)
+    add("stop", "save and end the run, and its launcher")
+    add("delete", "delete the pod, or leave the queue, without saving")
+    return parser
+
+
+@contextlib.contextmanager
+def _own_folder(pod: Pod) -> Iterator[Path]:
+    folder = Path(paths.user_cache(), "pods", f"{pod.project}-{pod.zone}-{pod.name}")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"a launcher on this machine is watching {pod.name}; use `status`, or end it") from None
+        try:
+            yield folder
+        finally:
+            for archive in folder.glob("*.tgz"):  # it may hold tokens
+                archive.unlink()
+
+
+def _load(name: str, overrides: Sequence[str]) -> Config:
+    config = loading.load_with_data(name, overrides)
+    require(
+        config.run_dir.startswith("gs://"),
+        f"run_dir={config.run_dir} would be lost with the pod; add --config.run_dir=gs://BUCKET/PATH",
+    )
+    compatibility.schedule_of(config, Position())  # refuses a run without a budget
+    return dataclasses.replace(config, run_dir=paths.absolute(config.run_dir))
+
+
+def _print_commands(pod: Pod, request: Request, job: jobs.Job, keep: bool) -> None:
+    print(f"# each host will run: {shlex.join(['python', '-m', 'launch.attempt', *job.flags])}")
+    idle = {"idle_seconds": 0 if keep else supervisor.IDLE_SECONDS, "delete_command": pod.delete_command()}
+    for words in (
+        pod.create_command(request),
+        pod.copy_command([Path(name) for name in job.names]),
+        pod.agent_command("claim", owner="LAUNCHER", **idle),
+        pod.agent_command("install", job=job.digest),
+        pod.agent_command("start", job=job.digest, attempt="ATTEMPT"),
+        pod.agent_command("report", owner="LAUNCHER"),
+        *([] if keep else [pod.delete_command()]),
+    ):
+        print(shlex.join(words))
+
+
+def _run(pod: Pod, arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
+    request = Request(arguments.type, arguments.capacity, arguments.slices, tuple(arguments.create_flag))
+    config = _load(arguments.config, overrides)
+    job = jobs.pack(config, arguments.config, overrides, arguments.env)
+    if arguments.dry_run:
+        _print_commands(pod, request, job, arguments.keep)
+        return
+    with _own_folder(pod) as folder:
+        try:
+            log.info(f"{config.run_dir} is {outcome.read_status(config)}")
+        except OSError as error:
+            raise UserError(
+                f"cannot read run_dir={config.run_dir} ({error}); run `gcloud auth application-default login`"
+            ) from error
+        try:
+            log.info(supervisor.Supervisor(pod, request, job, config, folder, arguments.keep).run())
+        except KeyboardInterrupt:
+            raise RunError(
+                f"interrupted, but {pod.name} and its training go on; run the same command again, `stop` or `delete`"
+            ) from None
+
+
+def _hosts(pod: Pod) -> int:
+    state = pod.state()
+    require(state.name != "ABSENT", f"there is no pod {pod.name} in {pod.project}, {pod.zone}; check all three")
+    require(state.name == "ACTIVE", f"{pod.name} is {state.name}, so no host can be reached; wait, or `delete` it")
+    return state.hosts
+
+
+def _describe(report: Report) -> str:
+    if not report.attempt:
+        return "nothing has been started"
+    if report.running:
+        return f"attempt {report.attempt} is running"
+    names = {int(known): known.name.lower().replace("_", " ") for known in Outcome}
+    return (
+        f"attempt {report.attempt} has ended: {'killed' if report.code is None else names.get(report.code, 'killed')}"
+    )
+
+
+def _status(pod: Pod) -> None:
+    state = pod.state()
+    shape = f": {state.slices} x {state.accelerator_type}" if state.slices else ""
+    print(f"{pod.name} is {state.name}{shape} {state.detail}".strip(), flush=True)
+    if state.name == "ACTIVE":
+        for report in pod.reports(state.hosts):
+            print(f"{report.host}: {_describe(report)}")
+
+
+def _logs(pod: Pod, lines: int) -> None:
+    require(lines >= 1, f"--lines={lines} is too small; use 1 or more")
+    _hosts(pod)
+    print(printable(pod.logs(lines)))
+
+
+def _stop(pod: Pod) -> None:
+    pod.ask(hosts := _hosts(pod), "stop")
+    log.info("waiting for the run to save")
+    deadline = time.monotonic() + _STOP_SECONDS
+    while any(report.running for report in pod.reports(hosts)):
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"the run has not ended after {_STOP_SECONDS // 60} minutes; see `logs`, or `delete` the pod"
+            )
+        time.sleep(supervisor.POLL_SECONDS / 10)
+    log.info(f"nothing is running on {pod.name}; it is still paid for, so `run` again or `delete` it")
+
+
+def _delete(pod: Pod) -> None:
+    require(pod.state().name != "ABSENT", f"there is no pod {pod.name} in {pod.project}, {pod.zone}; check all three")
+    pod.call(pod.delete_command())
+    log.info(f"{pod.name} is being deleted")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, overrides = parser.parse_known_args(argv)
+    if overrides and arguments.verb != "run":
+        parser.error(f"{arguments.verb} does not take {' '.join(overrides)}")
+
+    def action() -> None:
+        pod = Pod(arguments.name, arguments.project, arguments.zone, arguments.route)
+        if arguments.verb == "run":
+            _run(pod, arguments, overrides)
+        elif arguments.verb == "logs":
+            _logs(pod, arguments.lines)
+        else:
+            {"status": _status, "stop": _stop, "delete": _delete}[arguments.verb](pod)
+
+    return command.run(action)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,286 @@
+"""Keeps a run going on a pod until it ends.
+
+Each round looks at the pod, the hosts and status.json, and takes one step. What matters is kept on the hosts and in
+the bucket, so a round may fail anywhere, and a new launcher carries on where an old one was closed.
+"""
+
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxllama.common import paths
+from jaxllama.common.console import log
+from jaxllama.common.errors import RunError, UserError, require
+from jaxllama.config.schema import Config
+from launch import outcome
+from launch.outcome import Outcome
+from launch.tpu.job import Job
+from launch.tpu.pod import GcloudError, Pod, Report, State
+from launch.tpu.request import Request
+
+POLL_SECONDS = 60.0
+IDLE_SECONDS = 1800.0
+MAX_IN_VAIN = 3  # attempts in a row that save no checkpoint
+MAX_REFUSALS = 5  # requests in a row that give no pod
+PATIENCE_ROUNDS = 10  # for hosts that do not answer, or that outlive the others
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: Outcome
+    message: str
+
+
+class Supervisor:
+    def __init__(self, pod: Pod, request: Request, job: Job, config: Config, folder: Path, keep: bool) -> None:
+        self._pod, self._request, self._job, self._config = pod, request, job, config
+        self._folder, self._keep = folder, keep
+        self._owner = uuid.uuid4().hex
+        self._files = job.write(folder)
+        self._before = self._status = outcome.read_status(config)  # before the present attempt, and now
+        self._in_vain = self._refusals = self._faults = 0
+        self._has_looked = False
+        self._said = self._lease = ""
+        self._forget_pod()
+
+    def _forget_pod(self) -> None:
+        self._exists = self._is_claimed = self._was_charged = False
+        self._attempt = ""
+        self._silent_rounds = self._uneven_rounds = 0
+
+    def run(self) -> str:
+        """Returns how the run ended, if it ended well."""
+        while not (message := self.round()):
+            time.sleep(POLL_SECONDS)
+        return message
+
+    def round(self) -> str:
+        try:
+            state = self._pod.state()
+            self._status = outcome.read_status(self._config)
+            result = self._step(state)
+        except (GcloudError, OSError) as error:
+            # At first this is a wrong project or a missing login. Later it is a laptop without a network.
+            self._faults += 1
+            if not self._has_looked and self._faults >= MAX_REFUSALS:
+                raise RunError(f"{error}\nCheck --project, --zone and `gcloud auth list`.") from error
+            log.warning(f"{error}; trying again")
+            return ""
+        return self._end(result, state) if isinstance(result, Ending) else result or ""
+
+    def _say(self, text: str) -> None:
+        if text != self._said:
+            log.info(f"{time.strftime('%H:%M:%S')} {text}")
+        self._said = text
+
+    def _step(self, state: State) -> Ending | str | None:
+        """Returns an ending, which gives the pod back; a last message, which leaves it; or nothing, to go on."""
+        if not self._has_looked:
+            self._check_shape(state)
+            self._has_looked = True
+        if state.name == "ACTIVE" or state.name.startswith("slice"):
+            self._exists, self._refusals = True, 0
+            return self._tend_or_replace(state)
+        if self._attempt and (ending := self._conclude_attempt([], preempted=True)):
+            return ending
+        if ending := self._reason_not_to_start():
+            return ending
+        if state.name in ("LOST", "FAILED"):
+            return self._replace(state)
+        if state.name in ("ABSENT", "DELETING") and self._exists:
+            raise RunError(
+                f"{self._pod.name} was deleted, by hand or by itself after idling, so it is not created again; "
+                f"the run is {self._status}, and the same command resumes it"
+            )
+        if state.name == "ABSENT":
+            return self._create()
+        self._exists = self._exists or state.name != "DELETING"
+        self._say(f"{self._pod.name} is {state.name}")
+        return None
+
+    def _check_shape(self, state: State) -> None:
+        wanted = self._request.accelerator_type, self._request.slices
+        require(
+            state.name in ("ABSENT", "DELETING") or (state.accelerator_type, state.slices) == wanted,
+            f"{self._pod.name} exists already, as {state.slices} x {state.accelerator_type}; "
+            "`delete` it, or choose another name",
+        )
+
+    def _reason_not_to_start(self) -> Ending | None:
+        config = self._config
+        if outcome.is_finished(config, self._status):
+            return Ending(Outcome.DONE, f"{config.run_dir} has finished at step {self._status.step}")
+        if paths.is_remote(config.stop.kill_switch) and outcome.kill_switch_is_set(config):
+            return Ending(Outcome.DONE, f"the kill switch {config.stop.kill_switch} exists; remove it to go on")
+        return None
+
+    def _create(self) -> Ending | None:
+        if self._in_vain >= MAX_IN_VAIN:
+            return self._giving_up()
+        self._say(f"asking for {self._request.slices} x {self._request.target} ({self._request.capacity})")
+        try:
+            self._pod.call(self._pod.create_command(self._request))
+        except GcloudError as error:
+            self._refusals += 1
+            if self._refusals < MAX_REFUSALS:
+                raise
+            return Ending(Outcome.FAILED, f"{error}\nCheck the quota, and that the zone has this type.")
+        self._exists = True
+        return None
+
+    def _replace(self, state: State) -> Ending | None:
+        if state.name == "FAILED":
+            self._refusals += 1
+            if self._refusals >= MAX_REFUSALS:
+                return Ending(Outcome.FAILED, f"{self._refusals} requests in a row failed: {state.detail}")
+        elif state.name == "LOST" and self._was_charged:
+            # The hosts felt the preemption before the API told of it, so that attempt was not at fault.
+            self._in_vain, self._was_charged = self._in_vain - 1, False
+        cause = {"LOST": "was preempted", "FAILED": f"failed ({state.detail})"}.get(state.name, "does not answer")
+        self._say(f"{self._pod.name} {cause}; replacing it")
+        self._exists = False  # the call may take effect and still fail
+        self._pod.call(self._pod.delete_command())
+        self._forget_pod()
+        return None
+
+    def _tend_or_replace(self, state: State) -> Ending | str | None:
+        try:
+            if state.name != "ACTIVE":
+                raise GcloudError(f"{self._pod.name} has a {state.name}")
+            result = self._tend(state.hosts)
+        except GcloudError as error:
+            # While the lease is renewed the run is well, and only our way to it is broken.
+            lease = outcome.version_of(f"{self._config.run_dir}/lease.json")
+            self._silent_rounds = 0 if lease and lease != self._lease else self._silent_rounds + 1
+            self._lease = lease
+            if self._silent_rounds < PATIENCE_ROUNDS:
+                raise
+            if not self._is_claimed:
+                raise RunError(
+                    f"{error}\nCheck --route, the firewall, and `ssh-add ~/.ssh/google_compute_engine`. "
+                    f"{self._pod.name} is still being paid for: run the same command again, or `delete`."
+                ) from error
+            return (self._conclude_attempt([]) if self._attempt else self._charge()) or self._replace(state)
+        self._silent_rounds = 0
+        return result
+
+    def _tend(self, hosts: int) -> Ending | str | None:
+        if not self._is_claimed:
+            self._claim(hosts)
+        reports = self._pod.reports(hosts, self._owner)
+        if any(report.owner != self._owner for report in reports):
+            return f"another launcher has taken over {self._pod.name}"
+        if any(report.stopped for report in reports):
+            return f"{self._pod.name} was told to stop; the same command resumes the run"
+        if any(report.running for report in reports):
+            self._watch(reports)
+            return None
+        if self._attempt:  # the next one waits a round, in which a preemption can show
+            return self._conclude_attempt([report.code for report in reports if report.attempt == self._attempt])
+        return self._reason_not_to_start() or self._start(reports)
+
+    def _claim(self, hosts: int) -> None:
+        self._pod.call(self._pod.copy_command(self._files))
+        require(
+            all(report.job == self._job.digest for report in self._pod.reports(hosts) if report.running),
+            f"{self._pod.name} is training with other code, flags or environment; "
+            "`stop` it, which saves, and run this command again",
+        )
+        idle_seconds, delete = 0 if self._keep else IDLE_SECONDS, self._pod.delete_command()
+        self._pod.ask(hosts, "claim", owner=self._owner, idle_seconds=idle_seconds, delete_command=delete)
+        self._is_claimed = True
+
+    def _start(self, reports: list[Report]) -> Ending | None:
+        if self._in_vain >= MAX_IN_VAIN:
+            return self._giving_up()
+        for report in reports:
+            require(
+                not report.strangers,
+                f"process {', '.join(map(str, report.strangers))} on {report.host} holds the chips, and this launcher "
+                "did not start it; end it and run the same command again, or `delete` the pod",
+            )
+        self._say(f"installing on {len(reports)} host(s)")
+        for reply in self._pod.ask(len(reports), "install", job=self._job.digest):
+            if "error" in reply:
+                log.warning(f"installing failed on {reply['host']}:\n{reply['error']}")
+                return self._charge()
+        self._attempt, self._before, self._uneven_rounds = uuid.uuid4().hex[:8], self._status, 0
+        self._say(f"starting attempt {self._attempt}; the run is {self._status}")
+        self._pod.ask(len(reports), "start", job=self._job.digest, attempt=self._attempt)
+        return None
+
+    def _watch(self, reports: list[Report]) -> None:
+        self._attempt = next(report.attempt for report in reports if report.running)
+        if all(report.running for report in reports):
+            if self._status != self._before:  # it got as far as writing, so no preemption can excuse the one before
+                self._was_charged = False
+            self._say(f"attempt {self._attempt} is on {len(reports)} host(s); the run is {self._status}")
+            return
+        self._uneven_rounds += 1
+        if self._uneven_rounds >= PATIENCE_ROUNDS:
+            self._say("some hosts have outlived the others; killing their processes")
+            self._pod.ask(len(reports), "kill")
+        elif any(report.attempt != self._attempt for report in reports):  # `start` did not reach them all
+            self._pod.ask(len(reports), "start", job=self._job.digest, attempt=self._attempt)
+
+    def _conclude_attempt(self, codes: list[int | None], preempted: bool = False) -> Ending | None:
+        self._status = outcome.read_status(self._config)  # it may have been written since this round began
+        refused = Outcome.BAD_INPUT in codes
+        verdict = outcome.judge(self._config, self._before, self._status, 2 if refused else None)
+        attempt, self._attempt = self._attempt, ""
+        status = f"the run is {self._status}" if self._status != self._before else "it wrote no status"
+        if refused:
+            return Ending(verdict, "the hosts refused the config or its input; mend what their logs name above")
+        if verdict == Outcome.FAILED or Outcome.FAILED in codes:
+            return Ending(Outcome.FAILED, f"attempt {attempt} failed, and another would too; {status}")
+        if verdict == Outcome.DONE or Outcome.DONE in codes:
+            return Ending(Outcome.DONE, f"the run is {self._status}")
+        self._say(f"attempt {attempt} has ended; {status}")
+        if verdict in (Outcome.STOPPED, Outcome.CRASHED):
+            self._in_vain, self._was_charged = 0, False
+        elif not preempted:
+            self._charge()
+        return None
+
+    def _charge(self) -> None:
+        self._in_vain, self._was_charged = self._in_vain + 1, True
+
+    def _giving_up(self) -> Ending:
+        return Ending(
+            Outcome.FAILED,
+            f"{self._in_vain} attempts in a row saved no checkpoint; the run is {self._status}. "
+            "Mend what the logs show, and run the same command again",
+        )
+
+    def _end(self, ending: Ending, state: State) -> str:
+        if state.name == "ACTIVE":
+            self._save_logs(show=ending.outcome != Outcome.DONE)
+        if self._keep and state.name == "ACTIVE":
+            log.info(f"{self._pod.name} is kept, and is paid for until you `delete` it")
+        elif state.name not in ("ABSENT", "DELETING") or self._refusals:  # a failed `create` may have taken effect
+            self._delete(ending)
+        if ending.outcome == Outcome.DONE:
+            return ending.message
+        raise (UserError if ending.outcome == Outcome.BAD_INPUT else RunError)(ending.message)
+
+    def _save_logs(self, show: bool) -> None:
+        try:
+            if show:
+                log.info(self._pod.logs(10))
+            (path := self._folder / "hosts.log").write_text(self._pod.logs(500) + "\n")
+            log.info(f"the end of each host's log is in {path}")
+        except (GcloudError, OSError) as error:
+            log.warning(f"the hosts' logs could not be fetched: {error}")
+
+    def _delete(self, ending: Ending) -> None:
+        for _ in range(PATIENCE_ROUNDS):
+            try:
+                if self._pod.state().name not in ("ABSENT", "DELETING"):
+                    self._pod.call(self._pod.delete_command())
+                    log.info(f"{self._pod.name} is being deleted")
+                return
+            except GcloudError as error:
+                log.warning(f"{error}; trying again")
+                time.sleep(POLL_SECONDS)
+        raise RunError(f"{ending.message}\n{self._pod.name} could not be deleted and is still paid for; run `delete`")
