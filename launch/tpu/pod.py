@@ -29,7 +29,8 @@ class GcloudError(RunError):
 
 @dataclass(frozen=True)
 class State:
-    name: str  # the queued resource's; ABSENT; LOST for a preemption; or the state of a slice that is not ready
+    # The queued resource's own, or: ABSENT; LOST to a preemption; WITHDRAWN by a user; "slice STATE" if one is unready.
+    name: str
     accelerator_type: str = ""
     slices: int = 0
     hosts: int = 0
@@ -140,6 +141,8 @@ class Pod:
                 (state for state in unready if state in _LOST_STATES), f"slice {unready[0]}" if unready else name
             )
             hosts = sum(len(node.get("networkEndpoints", [])) for node in nodes)
+        elif name in _LOST_STATES and resource["state"].get("stateInitiator") == "USER":
+            name = "WITHDRAWN"  # `delete --force` suspends it first
         detail = resource["state"].get("failedData", {}).get("error", {}).get("message", "")
         return State("LOST" if name in _LOST_STATES else name, shape[0], shape[1] or len(specs), hosts, detail)
 

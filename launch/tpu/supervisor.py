@@ -40,7 +40,7 @@ class Supervisor:
         self._files = job.write(folder)
         self._before = self._status = outcome.read_status(config)  # before the present attempt, and now
         self._in_vain = self._refusals = self._faults = 0
-        self._has_looked = False
+        self._has_looked = self._is_replacing = self._has_created = self._has_reached_a_host = False
         self._said = self._lease = ""
         self._forget_pod()
 
@@ -79,6 +79,11 @@ class Supervisor:
         if not self._has_looked:
             self._check_shape(state)
             self._has_looked = True
+        if self._is_replacing and state.name != "ABSENT":  # the old pod may show any state on its way out
+            if state.name != "DELETING":
+                self._pod.call(self._pod.delete_command())
+            return None
+        self._is_replacing = False
         if state.name == "ACTIVE" or state.name.startswith("slice"):
             self._exists, self._refusals = True, 0
             return self._tend_or_replace(state)
@@ -86,9 +91,9 @@ class Supervisor:
             return ending
         if ending := self._reason_not_to_start():
             return ending
-        if state.name in ("LOST", "FAILED"):
+        if state.name in ("LOST", "FAILED") or (state.name == "WITHDRAWN" and not self._exists):
             return self._replace(state)
-        if state.name in ("ABSENT", "DELETING") and self._exists:
+        if state.name in ("ABSENT", "DELETING", "WITHDRAWN") and self._exists:
             raise RunError(
                 f"{self._pod.name} was deleted, by hand or by itself after idling, so it is not created again; "
                 f"the run is {self._status}, and the same command resumes it"
@@ -119,6 +124,7 @@ class Supervisor:
         if self._in_vain >= MAX_IN_VAIN:
             return self._giving_up()
         self._say(f"asking for {self._request.slices} x {self._request.target} ({self._request.capacity})")
+        self._has_created = True
         try:
             self._pod.call(self._pod.create_command(self._request))
         except GcloudError as error:
@@ -137,11 +143,10 @@ class Supervisor:
         elif state.name == "LOST" and self._was_charged:
             # The hosts felt the preemption before the API told of it, so that attempt was not at fault.
             self._in_vain, self._was_charged = self._in_vain - 1, False
-        cause = {"LOST": "was preempted", "FAILED": f"failed ({state.detail})"}.get(state.name, "does not answer")
-        self._say(f"{self._pod.name} {cause}; replacing it")
-        self._exists = False  # the call may take effect and still fail
-        self._pod.call(self._pod.delete_command())
+        causes = {"LOST": "was preempted", "FAILED": f"failed ({state.detail})", "WITHDRAWN": "has lost its hosts"}
+        self._say(f"{self._pod.name} {causes.get(state.name, 'does not answer')}; replacing it")
         self._forget_pod()
+        self._is_replacing = True
         return None
 
     def _tend_or_replace(self, state: State) -> Ending | str | None:
@@ -156,11 +161,11 @@ class Supervisor:
             self._lease = lease
             if self._silent_rounds < PATIENCE_ROUNDS:
                 raise
-            if not self._is_claimed:
-                raise RunError(
-                    f"{error}\nCheck --route, the firewall, and `ssh-add ~/.ssh/google_compute_engine`. "
-                    f"{self._pod.name} is still being paid for: run the same command again, or `delete`."
-                ) from error
+            if not self._has_reached_a_host:
+                message = f"{error}\nCheck --route, the firewall, and `ssh-add ~/.ssh/google_compute_engine`."
+                if self._has_created:
+                    return Ending(Outcome.FAILED, message)
+                raise RunError(f"{message} {self._pod.name} is still being paid for.") from error
             return (self._conclude_attempt([]) if self._attempt else self._charge()) or self._replace(state)
         self._silent_rounds = 0
         return result
@@ -189,7 +194,7 @@ class Supervisor:
         )
         idle_seconds, delete = 0 if self._keep else IDLE_SECONDS, self._pod.delete_command()
         self._pod.ask(hosts, "claim", owner=self._owner, idle_seconds=idle_seconds, delete_command=delete)
-        self._is_claimed = True
+        self._is_claimed = self._has_reached_a_host = True
 
     def _start(self, reports: list[Report]) -> Ending | None:
         if self._in_vain >= MAX_IN_VAIN:

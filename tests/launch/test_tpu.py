@@ -1,0 +1,223 @@
+"""The TPU launcher against a stand-in gcloud whose hosts are local processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from launch.tpu import __main__ as tpu
+from launch.tpu import agent, supervisor
+from launch.tpu import job as jobs
+from launch.tpu.pod import GcloudError, Pod
+from launch.tpu.request import Request
+from tests import support
+from tests.launch import runs, stand_ins
+from tests.runs.processes import wait_until
+from tests.runs.test_object_store import bucket, download  # noqa: F401
+
+PLACE = ["pod", "--project=p", "--zone=z"]
+RUN = ["run", *PLACE, "--type=v5e-16", "--capacity=spot", "--config=tiny", "--config.run_dir=gs://runs/run"]
+AWKWARD = """0.7 "my  data/*.jsonl", it's $HOME `id` $(id); \\ * ~ 你好\n# & | > x"""
+# In place of training: notes what it was given, leaves an orphan behind, and saves on SIGTERM.
+IDLER = """
+printf '%s\\0' "$@" > "$HOME/arguments"; printf %s "$TOKEN" > "$HOME/token"
+sleep 300 & echo $! > "$HOME/orphan"
+trap 'echo saved; exit 75' TERM
+echo training; : > "$HOME/ready"
+while :; do sleep 0.05; done
+"""
+
+
+def dry_run(capsys, *flags):
+    assert tpu.main([*RUN, "--dry_run", *flags]) == 0
+    return capsys.readouterr().out.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], "--accelerator-type=v5litepod-16 --runtime-version=v2-alpha-tpuv5-lite --node-id=pod --spot"),
+        (
+            ["--type=v4-64", "--capacity=reserved", "--slices=2"],
+            "--accelerator-type=v4-64 --runtime-version=tpu-ubuntu2204-base "
+            "--node-count=2 --node-prefix=pod --reserved",
+        ),
+        (
+            ["--type=v6e-8", "--capacity=on-demand", "--create_flag=--runtime-version=mine"],
+            "--accelerator-type=v6e-8 --node-id=pod --runtime-version=mine",
+        ),
+    ],
+)
+def test_a_dry_run_prints_the_commands_and_calls_nothing(world, capsys, flags, expected):
+    lines = dry_run(capsys, "--route=iap", "--env=TOKEN=secret", *flags)
+    assert lines[1] == f"gcloud compute tpus queued-resources create pod {expected} --project=p --zone=z --quiet"
+    assert all("--tunnel-through-iap" in line for line in lines[2:-1])
+    assert "secret" not in "".join(lines) and not world.calls()
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--type=tpu7x-128", "launch/jobset.yaml"),
+        ("--type=h100-8", "such as v4-64"),
+        ("--slices=0", "1 or more"),
+        ("--config.run_dir=runs/a", "lost with the pod"),
+        ("--config.train.stepz=1", "did you mean train.steps"),
+        ("--config.train.steps=0", "train.tokens"),
+        ("--env=NOT_SET_HERE", "export it"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_paid_for(world, capsys, flag, message):
+    assert tpu.main([*RUN, "--dry_run", flag]) == 2
+    assert message in capsys.readouterr().err and not world.calls()
+
+
+def test_a_missing_pod_or_gcloud_is_explained(world, capsys):
+    for verb in ("logs", "stop", "delete"):
+        assert tpu.main([verb, *PLACE]) == 2
+        assert "there is no pod pod in p, z" in capsys.readouterr().err
+    (world.folder / "bin" / "gcloud").unlink()
+    assert tpu.main(["status", *PLACE]) == 2
+    assert "gcloud is not on PATH" in capsys.readouterr().err
+
+
+def test_a_second_launcher_on_one_machine_is_refused(world, capsys, monkeypatch):
+    monkeypatch.setattr(tpu, "_load", lambda *_: runs.config_of(world.folder / "run"))
+    with tpu._own_folder(Pod("pod", "p", "z")):
+        assert tpu.main(RUN) == 2
+    assert "is watching pod" in capsys.readouterr().err
+
+
+def ready_pod(world, tmp_path, overrides=(), env=()):
+    pod = Pod("pod", "p", "z")
+    pod.call(pod.create_command(Request("v6e-8", "spot", slices=2)))
+    assert (pod.state().name, pod.state().hosts) == ("WAITING_FOR_RESOURCES", 2)
+    (tmp_path / "my config.py").write_text("# mine")
+    job = jobs.pack(runs.config_of("gs://runs/run"), str(tmp_path / "my config.py"), overrides, env)
+    pod.call(pod.copy_command(job.write(tmp_path)))
+    return pod, job
+
+
+def is_alive(pid, world):
+    return pid in stand_ins.processes_with("WORLD", world.folder)
+
+
+def test_hosts_get_the_users_words_unchanged_and_only_our_processes_are_signalled(world, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(supervisor, "POLL_SECONDS", 0)
+    monkeypatch.setenv("TOKEN", AWKWARD)
+    world.set_python(IDLER)
+    pod, job = ready_pod(world, tmp_path, [f"--config.data.train={AWKWARD}"], ["TOKEN"])
+    assert "error" not in pod.ask(2, "install", job=job.digest)[0]
+    for _ in range(2):  # as when gcloud repeats a command
+        pod.ask(2, "start", job=job.digest, attempt=AWKWARD)
+    wait_until(lambda: all((home / "ready").exists() for home in world.homes))
+    for home in world.homes:
+        assert (home / "arguments").read_text().split("\0")[:5] == [
+            *("-m", "launch.attempt", "--config=user_config/my config.py"),
+            *(f"--config.data.train={AWKWARD}", "--config.run_dir=gs://runs/run"),
+        ]
+        assert (home / "token").read_text() == AWKWARD
+        assert (home / ".jaxllama" / job.digest / "user_config" / "my config.py").read_text() == "# mine"
+    assert [(report.attempt, report.running) for report in pod.reports(2)] == [(AWKWARD, True)] * 2
+
+    orphan = int((world.homes[0] / "orphan").read_text())
+    assert tpu.main(["stop", *PLACE]) == tpu.main(["status", *PLACE]) == tpu.main(["logs", *PLACE]) == 0
+    out = capsys.readouterr().out
+    assert out.count("has ended: stopped") == out.count(": training\n") == out.count(": saved\n") == 2
+
+    pod.ask(2, "start", job=job.digest, attempt="too late")
+    assert is_alive(orphan, world) and not any(report.running for report in pod.reports(2))
+    pod.ask(2, "claim", owner="me", idle_seconds=0, delete_command=[])
+    pod.ask(2, "start", job=job.digest, attempt="next")
+    wait_until(lambda: not is_alive(orphan, world))
+
+    # After a reboot, the recorded number may be anyone's.
+    bystander = subprocess.Popen(["sleep", "300"], start_new_session=True)
+    record = world.homes[0] / ".jaxllama" / "attempt.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"session": bystander.pid}))
+    pod.ask(2, "stop"), pod.ask(2, "kill")
+    assert bystander.poll() is None
+    assert tpu.main(["delete", *PLACE]) == 0 and not world.has_pod
+
+
+def test_a_skipped_slice_a_failed_install_and_a_preempted_node_are_noticed(world, tmp_path):
+    pod, job = ready_pod(world, tmp_path)
+    (world.folder / "no-index").touch()
+    assert "no solution found" in pod.ask(2, "install", job=job.digest)[0]["error"]
+    (world.homes[1] / "unreachable").touch()
+    with pytest.raises(GcloudError, match="1 of 2 hosts answered"):
+        pod.reports(2)
+    resource = json.loads((world.folder / "resource.json").read_text())
+    stand_ins.save(world.folder, resource | {"node": "PREEMPTED"})
+    assert pod.state().name == "LOST"
+    for initiator, expected in [("SERVICE", "LOST"), ("USER", "WITHDRAWN")]:
+        stand_ins.save(world.folder, resource | {"state": {"state": "SUSPENDING", "stateInitiator": initiator}})
+        assert pod.state().name == expected
+
+
+def test_a_pod_with_no_launcher_deletes_itself_but_only_after_the_run(world, tmp_path):
+    world.set_python('sleep 2; : > "$WORLD/trained"')
+    pod, job = ready_pod(world, tmp_path)
+    pod.ask(2, "install", job=job.digest)
+    pod.ask(2, "start", job=job.digest, attempt="a")
+    pod.ask(2, "claim", owner="me", idle_seconds=0.5, delete_command=pod.delete_command())
+    wait_until(lambda: not world.has_pod)
+    assert (world.folder / "trained").exists()
+
+
+def test_whoever_holds_a_chip_is_found(world, tmp_path):
+    with (tmp_path / "accel0").open("w"):
+        assert agent.chip_holders((str(tmp_path / "accel"),)) == [os.getpid()]
+    assert agent.chip_holders((str(tmp_path / "accel"),)) == []
+
+
+@pytest.mark.slow
+def test_a_run_goes_through_a_closed_laptop_and_a_preemption_to_its_end(bucket, world, corpus, unbroken, tmp_path):  # noqa: F811
+    caches = {name: value for name, value in os.environ.items() if name.startswith(("JAX_COMPILATION", "JAX_PERSIS"))}
+    world.set_image(bucket | caches)
+    # Only the first pod's hosts pause, after their third step.
+    hook = "loopback_only(), note('paused').exists() or at_step(4, pause)"
+    flags = [
+        *("run", *PLACE, "--type=v6e-8", "--slices=2", "--capacity=spot", f"--env=HOOK={hook}"),
+        *(f"--env=HOOK_FOLDER={tmp_path}", f"--config={runs.config_file(tmp_path / 'mine.py', corpus)}"),
+        *("--config.run_dir=gs://runs/run", "--config.checkpoint.every_steps=2"),
+    ]
+    program = (
+        f"import runpy; runpy.run_path({str(support.ROOT / 'tests/runs/faults.py')!r})['loopback_only']()\n"
+        "from launch.tpu import __main__, supervisor\n"
+        "supervisor.POLL_SECONDS, supervisor.PATIENCE_ROUNDS = 2, 60\n"
+        "raise SystemExit(__main__.main())"
+    )
+    output = tmp_path / "output"
+
+    def launch():
+        with output.open("a") as log:
+            command = [sys.executable, "-c", program, *flags]
+            return subprocess.Popen(command, env=os.environ | bucket, cwd=support.ROOT, stdout=log, stderr=log)
+
+    def wait_for(text, count, launcher):
+        wait_until(lambda: output.read_text().count(text) >= count or launcher.poll() is not None)
+        assert launcher.poll() is None, output.read_text()
+
+    launcher = launch()
+    wait_for("is on 2 host(s)", 1, launcher)
+    launcher.send_signal(signal.SIGINT)
+    assert launcher.wait() == 1 and "its training go on" in output.read_text()
+    launcher = launch()
+    wait_for("saved at step 2", 1, launcher)
+    wait_until((tmp_path / "paused").exists)
+    stand_ins.preempt(world.folder)
+
+    assert launcher.wait(timeout=240) == 0, output.read_text()
+    assert output.read_text().count("starting attempt") == 2 and "was preempted" in output.read_text()
+    assert len(world.calls("create")) == 2 and not world.has_pod
+    assert "resuming from gs://runs/run/checkpoints/2" in next(tmp_path.glob("cache/**/hosts.log")).read_text()
+    run = download(bucket, tmp_path / "copy")
+    assert support.status(run)["state"] == "finished"
+    assert support.column(run) == pytest.approx(support.column(unbroken), rel=1e-5)
+
+    assert launch().wait() == 0
+    assert "has finished at step 8" in output.read_text() and len(world.calls("create")) == 2
