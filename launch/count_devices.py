@@ -3,6 +3,7 @@
 example: srun python -m launch.count_devices --expected=16 --config=7b
 """
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -19,12 +20,16 @@ def _check(config: Config, expected: int) -> None:
     from jaxllama.parallel import processes
 
     processes.start(config.distributed)
+    remedy = "run `pip install '.[cuda]'`, and check that nvidia-smi works inside the job"
     try:
         devices = jax.devices()
     except RuntimeError as error:
-        raise UserError(
-            f"JAX cannot use the GPUs ({error}); run `pip install '.[cuda]'` and check nvidia-smi"
-        ) from error
+        raise UserError(f"JAX cannot use the GPUs ({error}); {remedy}") from error
+    # Even when asked for CUDA, JAX goes on to the CPU if the node shows no GPU.
+    require(
+        devices[0].platform != "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu",
+        f"JAX found no GPU and would train on the CPU; {remedy}",
+    )
     found = f"{len(devices)} {devices[0].platform} device(s) in {jax.process_count()} process(es)"
     require(
         len(devices) == expected,

@@ -1,12 +1,15 @@
 """slurm.sbatch, with Slurm's environment variables and stand-ins for srun and scontrol."""
 
+import functools
 import json
 import os
 import signal
 import subprocess
 
+import jax
 import pytest
 
+from launch import count_devices
 from launch.outcome import Outcome
 from tests import support
 from tests.launch import runs
@@ -95,16 +98,31 @@ def test_a_wrong_submission_is_refused(world, job, changes, message):
     assert code == 2 and message in output and not world.calls()
 
 
+def test_cpus_do_not_pass_for_gpus_unless_they_were_asked_for(monkeypatch, capsys):
+    flags = [f"--expected={len(jax.devices('cpu'))}", "--config=tiny"]
+    monkeypatch.setattr(jax, "devices", functools.partial(jax.devices, "cpu"))
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    assert count_devices.main(flags) == 0
+    assert count_devices.main([*flags, "--expected=99"]) == 2
+    assert "the job has 99 GPU(s) but JAX found 8" in capsys.readouterr().err
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda,cpu")
+    assert count_devices.main(flags) == 2
+    assert "would train on the CPU" in capsys.readouterr().err
+
+
+def test_a_wrong_count_ends_the_job_before_training(world, job):
+    world.set_python('[ "$2" = launch.count_devices ] && exit 2; exit 0')
+    assert end(job())[0] == 2 and not world.calls("launch.attempt")
+
+
 @pytest.mark.slow
 def test_two_tasks_save_at_the_warning_and_finish_after_the_requeue(world, job, corpus, unbroken, tmp_path):
     flags = f"--config={runs.config_file(tmp_path / 'mine.py', corpus)}", f"--config.run_dir={tmp_path / 'a run'}"
     env = {"JAX_NUM_CPU_DEVICES": "1", "HOOK": "", "HOOK_FOLDER": str(tmp_path)}  # a CPU device stands for a GPU
 
-    code, output = end(job(*flags, **env, SLURM_GPUS_ON_NODE="4"))
-    assert code == 2 and "the job has 4 GPU(s) but JAX found 2" in output and not world.calls("launch.attempt")
-
     # The pause ends when the signal has come through the wrapper.
-    hook = "at_step(3, lambda: (note(os.environ['SLURM_PROCID']).touch(), signal.pause()))"
+    pause = "[time.sleep(0.01) for _ in iter(lambda: signal.getsignal(signal.SIGTERM).__self__.received, 'SIGTERM')]"
+    hook = f"at_step(3, lambda: (note(os.environ['SLURM_PROCID']).touch(), {pause}))"
     first = job(*flags, **env | {"HOOK": hook})
     wait_until(lambda: all((tmp_path / rank).exists() for rank in "01") or first.poll() is not None)
     for task in json.loads((world.folder / "tasks.json").read_text()):
