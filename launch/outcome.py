@@ -5,6 +5,7 @@ neither is enough alone.
 """
 
 import enum
+import json
 from dataclasses import dataclass
 
 from jaxllama.checkpoint.folders import Damaged, StepFolders
@@ -64,7 +65,10 @@ def read_status(config: Config) -> Status:
     path = f"{paths.absolute(config.run_dir)}/status.json"
     if not (version := version_of(path)):
         return Status()
-    stored = paths.read_json(path)
+    try:
+        stored = dict(json.loads(paths.read_bytes(path)))
+    except (ValueError, TypeError):  # cut short on a full disk; `train` too reads that as no status
+        stored = {}
     fields = {key: stored[key] for key in ("state", "reason", "message", "step", "saved_step") if key in stored}
     return Status(**fields, version=version)
 

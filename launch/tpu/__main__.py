@@ -104,6 +104,11 @@ def _print_commands(pod: Pod, request: Request, job: jobs.Job, keep: bool) -> No
 def _run(pod: Pod, arguments: argparse.Namespace, overrides: Sequence[str]) -> None:
     request = Request(arguments.type, arguments.capacity, arguments.slices, tuple(arguments.create_flag))
     config = _load(arguments.config, overrides)
+    require(
+        config.mesh.data == -1 or config.mesh.data % request.slices == 0,
+        f"only mesh.data may cross --slices={request.slices}, but it is {config.mesh.data}; "
+        f"add --config.mesh.data={request.slices}",
+    )
     job = jobs.pack(config, arguments.config, overrides, arguments.env)
     if arguments.dry_run:
         _print_commands(pod, request, job, arguments.keep)

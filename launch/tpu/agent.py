@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 REPLY = "jaxllama-reply "
-PYTHON_VERSION = "3.12"
 CHIP_FILES = ("/dev/accel", "/dev/vfio/", "/tmp/libtpu_lockfile")
 _MARK = "JAXLLAMA_ATTEMPT"
 
@@ -166,10 +165,10 @@ def _install(job: str) -> None:
     uv = shutil.which("uv") or HOME / "tools" / "bin" / "uv"
     if not Path(uv).exists():
         run(sys.executable, "-m", "pip", "install", "--upgrade", f"--target={HOME / 'tools'}", "uv", **options)
-    if not _PYTHON.exists():
-        shutil.rmtree(HOME / "venv", ignore_errors=True)
-        run(uv, "venv", f"--python={PYTHON_VERSION}", HOME / "venv", **options)
-    run(uv, "pip", "install", f"--python={_PYTHON}", "--editable", f".[{','.join(spec['extras'])}]", **options)
+    shutil.rmtree(HOME / "venv", ignore_errors=True)  # uv's cache makes a new one cheap
+    run(uv, "venv", f"--python={spec['python']}", HOME / "venv", **options)  # downloads that Python if there is none
+    project = f".[{','.join(spec['extras'])}]"
+    run(uv, "pip", "install", f"--python={_PYTHON}", "--editable", project, *spec["pins"], **options)
 
 
 def install(job: str) -> None:

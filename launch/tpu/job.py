@@ -1,10 +1,12 @@
 """What is shipped to the hosts: the code, the config file, the flags and the environment, in one archive."""
 
 import hashlib
+import importlib.metadata
 import io
 import json
 import os
 import re
+import sys
 import tarfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +19,19 @@ from jaxllama.config.schema import Config
 ROOT = Path(__file__).parent.parent.parent
 _FOLDERS = ("jaxllama", "configs", "launch")
 _FILES = ("pyproject.toml", "README.md")
+# The hosts get this machine's versions of what decides the tokens, the arithmetic and the checkpoints. Otherwise a
+# preemption could upgrade them in the middle of a run. jax chooses jaxlib and libtpu.
+_PINNED = (
+    "jax",
+    "flax",
+    "optax",
+    "orbax-checkpoint",
+    "tensorstore",
+    "numpy",
+    "tokenizers",
+    "sentencepiece",
+    "transformers",
+)
 
 
 @dataclass(frozen=True)
@@ -79,5 +94,11 @@ def pack(config: Config, config_name: str, overrides: Sequence[str], env: Sequen
     # The launcher watches this run_dir, whatever the config file would make of it on another machine.
     others = [flag for flag in overrides if not flag.startswith("--config.run_dir=")]
     flags = [f"--config={config_name}", *others, f"--config.run_dir={config.run_dir}"]
-    spec = {"flags": flags, "env": _environment(env), "extras": _extras(config)}
+    spec = {
+        "flags": flags,
+        "env": _environment(env),
+        "python": f"{sys.version_info.major}.{sys.version_info.minor}",
+        "extras": _extras(config),
+        "pins": [f"{name}=={importlib.metadata.version(name)}" for name in _PINNED],
+    }
     return Job(flags, files | {"job.json": json.dumps(spec, sort_keys=True).encode()})

@@ -40,7 +40,8 @@ class Supervisor:
         self._files = job.write(folder)
         self._before = self._status = outcome.read_status(config)  # before the present attempt, and now
         self._in_vain = self._refusals = self._faults = 0
-        self._has_looked = self._is_replacing = self._has_created = self._has_reached_a_host = False
+        self._has_looked = self._has_created = self._has_reached_a_host = False  # ever, by this launcher
+        self._is_replacing = False
         self._said = self._lease = ""
         self._forget_pod()
 
@@ -166,7 +167,11 @@ class Supervisor:
                 if self._has_created:
                     return Ending(Outcome.FAILED, message)
                 raise RunError(f"{message} {self._pod.name} is still being paid for.") from error
-            return (self._conclude_attempt([]) if self._attempt else self._charge()) or self._replace(state)
+            if not self._attempt:
+                self._charge()
+            elif ending := self._conclude_attempt([]):
+                return ending
+            return self._replace(state)
         self._silent_rounds = 0
         return result
 
@@ -209,7 +214,8 @@ class Supervisor:
         for reply in self._pod.ask(len(reports), "install", job=self._job.digest):
             if "error" in reply:
                 log.warning(f"installing failed on {reply['host']}:\n{reply['error']}")
-                return self._charge()
+                self._charge()
+                return None
         self._attempt, self._before, self._uneven_rounds = uuid.uuid4().hex[:8], self._status, 0
         self._say(f"starting attempt {self._attempt}; the run is {self._status}")
         self._pod.ask(len(reports), "start", job=self._job.digest, attempt=self._attempt)
@@ -249,6 +255,7 @@ class Supervisor:
         return None
 
     def _charge(self) -> None:
+        """Counts an attempt that saved nothing."""
         self._in_vain, self._was_charged = self._in_vain + 1, True
 
     def _giving_up(self) -> Ending:

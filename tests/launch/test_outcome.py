@@ -45,6 +45,11 @@ def test_the_same_failure_twice_is_seen_as_new(tmp_path):
     assert judge(runs.config_of(tmp_path), lambda: runs.write_status(tmp_path, "failed", "error"), 1) == Outcome.FAILED
 
 
+def test_a_status_that_was_cut_short_does_not_block_the_next_attempt(tmp_path):
+    (tmp_path / "status.json").write_text('{"state": "fini')
+    assert judge(runs.config_of(tmp_path), lambda: runs.finish(tmp_path), 0) == Outcome.DONE
+
+
 def test_finished_holds_only_until_the_budget_is_raised(tmp_path):
     assert judge(runs.config_of(tmp_path), lambda: runs.finish(tmp_path), -6) == Outcome.DONE
     assert judge(runs.config_of(tmp_path), lambda: None, 0) == Outcome.DONE

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from launch.tpu import __main__ as tpu
@@ -41,7 +42,7 @@ def dry_run(capsys, *flags):
     [
         ([], "--accelerator-type=v5litepod-16 --runtime-version=v2-alpha-tpuv5-lite --node-id=pod --spot"),
         (
-            ["--type=v4-64", "--capacity=reserved", "--slices=2"],
+            ["--type=v4-64", "--capacity=reserved", "--slices=2", "--config.mesh.data=2"],
             "--accelerator-type=v4-64 --runtime-version=tpu-ubuntu2204-base "
             "--node-count=2 --node-prefix=pod --reserved",
         ),
@@ -64,6 +65,7 @@ def test_a_dry_run_prints_the_commands_and_calls_nothing(world, capsys, flags, e
         ("--type=tpu7x-128", "launch/jobset.yaml"),
         ("--type=h100-8", "such as v4-64"),
         ("--slices=0", "1 or more"),
+        ("--slices=2", "--config.mesh.data=2"),
         ("--config.run_dir=runs/a", "lost with the pod"),
         ("--config.train.stepz=1", "did you mean train.steps"),
         ("--config.train.steps=0", "train.tokens"),
@@ -111,6 +113,7 @@ def test_hosts_get_the_users_words_unchanged_and_only_our_processes_are_signalle
     world.set_python(IDLER)
     pod, job = ready_pod(world, tmp_path, [f"--config.data.train={AWKWARD}"], ["TOKEN"])
     assert "error" not in pod.ask(2, "install", job=job.digest)[0]
+    assert len(world.calls("uv", "install", ".[tpu]", f"jax=={jax.__version__}")) == 2
     for _ in range(2):  # as when gcloud repeats a command
         pod.ask(2, "start", job=job.digest, attempt=AWKWARD)
     wait_until(lambda: all((home / "ready").exists() for home in world.homes))
@@ -183,7 +186,7 @@ def test_a_run_goes_through_a_closed_laptop_and_a_preemption_to_its_end(bucket, 
     flags = [
         *("run", *PLACE, "--type=v6e-8", "--slices=2", "--capacity=spot", f"--env=HOOK={hook}"),
         *(f"--env=HOOK_FOLDER={tmp_path}", f"--config={runs.config_file(tmp_path / 'mine.py', corpus)}"),
-        *("--config.run_dir=gs://runs/run", "--config.checkpoint.every_steps=2"),
+        *("--config.run_dir=gs://runs/run", "--config.checkpoint.every_steps=2", "--config.mesh.data=2"),
     ]
     program = (
         f"import runpy; runpy.run_path({str(support.ROOT / 'tests/runs/faults.py')!r})['loopback_only']()\n"
