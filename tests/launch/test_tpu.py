@@ -190,6 +190,8 @@ def test_a_run_goes_through_a_closed_laptop_and_a_preemption_to_its_end(bucket, 
     ]
     program = (
         f"import runpy; runpy.run_path({str(support.ROOT / 'tests/runs/faults.py')!r})['loopback_only']()\n"
+        # A shell starts background jobs with SIGINT ignored.
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "from launch.tpu import __main__, supervisor\n"
         "supervisor.POLL_SECONDS, supervisor.PATIENCE_ROUNDS = 2, 60\n"
         "raise SystemExit(__main__.main())"
@@ -208,7 +210,7 @@ def test_a_run_goes_through_a_closed_laptop_and_a_preemption_to_its_end(bucket, 
     launcher = launch()
     wait_for("is on 2 host(s)", 1, launcher)
     launcher.send_signal(signal.SIGINT)
-    assert launcher.wait() == 1 and "its training go on" in output.read_text()
+    assert launcher.wait(timeout=60) == 1 and "its training go on" in output.read_text()
     launcher = launch()
     wait_for("saved at step 2", 1, launcher)
     wait_until((tmp_path / "paused").exists)
@@ -222,5 +224,5 @@ def test_a_run_goes_through_a_closed_laptop_and_a_preemption_to_its_end(bucket, 
     assert support.status(run)["state"] == "finished"
     assert support.column(run) == pytest.approx(support.column(unbroken), rel=1e-5)
 
-    assert launch().wait() == 0
+    assert launch().wait(timeout=60) == 0
     assert "has finished at step 8" in output.read_text() and len(world.calls("create")) == 2
