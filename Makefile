@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all lint docs
 
 demo: .venv/installed
 	$(BIN)/python -m jaxllama.train --config=configs/tiny.py
@@ -18,6 +18,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	.ci/shellcheck .ci/run .ci/shellcheck launch/*.sbatch
+
+docs: .venv/installed-dev
+	$(BIN)/python -m jaxllama.config.reference > docs/config.md
+	$(BIN)/python benchmarks/chart.py > docs/speed.svg
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "jaxllama needs Python 3.11 or newer: run make PYTHON=python3.11")'

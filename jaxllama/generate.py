@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 
 from jaxllama.common import command, console
-from jaxllama.common.errors import require
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,15 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(argv)
 
     def action() -> None:
-        require(flags.max_new_tokens >= 0 and 0 <= flags.seed < 2**32, "--max_new_tokens and --seed must be 0 or more")
         console.log_to(sys.stderr)  # standard output is the text
-        from jaxllama.model.sampling import Sampling
-        from jaxllama.run.inference import generate
+        from jaxllama.run.loaded_model import LoadedModel
 
-        sampling = Sampling(flags.temperature, flags.top_k, flags.top_p, flags.repetition_penalty)
-        text = generate(
-            flags.checkpoint, flags.prompt, flags.max_new_tokens, sampling, seed=flags.seed, dtype=flags.dtype
-        )
+        options = vars(flags)
+        text = LoadedModel(options.pop("checkpoint"), options.pop("dtype")).generate(**options)
         print(console.printable(text) if sys.stdout.isatty() else text)
 
     return command.run(action)

@@ -1,15 +1,23 @@
+import importlib.util
 import re
 
-from jaxllama.config import schema
+import pytest
+
+from jaxllama.config.reference import reference
 from tests import support
 
+DOCS = support.ROOT / "docs"
 
-def test_the_config_reference_lists_every_key_with_its_default():
-    listed = {}
-    for part in re.split(r"^## ", (support.ROOT / "docs" / "config.md").read_text(), flags=re.MULTILINE):
-        section = part.partition("\n")[0].strip("`") + "." if part.startswith("`") else ""
-        listed |= {
-            section + key: default for key, default in re.findall(r"^\| `(\w+)` \| (?:`(.*?)` )?\|", part, re.MULTILINE)
-        }
-    expected = {key: "" if default == () else str(default) for key, (_, default) in schema.KEYS.items()}
-    assert listed == {**expected, "run_dir": "runs/CONFIG_NAME"}
+
+def test_what_is_generated_is_up_to_date():
+    spec = importlib.util.spec_from_file_location("chart", support.ROOT / "benchmarks" / "chart.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    assert (DOCS / "config.md").read_text() == reference(), "run `make docs`"
+    assert (DOCS / "speed.svg").read_text() == module.chart(), "run `make docs`"
+
+
+@pytest.mark.parametrize("page", [support.ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]

@@ -7,10 +7,10 @@ from jaxllama.common.errors import require_at_least
 
 @dataclass(frozen=True)
 class CheckpointSettings:
-    every_steps: int = 1000
-    every_minutes: float = 30.0
-    keep: int = 3
-    keep_every_steps: int = 0
+    every_steps: int = 1000  # the last step is saved regardless
+    every_minutes: float = 30.0  # since the last save
+    keep: int = 3  # 0: all
+    keep_every_steps: int = 0  # these are saved too, and kept for good
 
     def __post_init__(self) -> None:
         require_at_least(0, "checkpoint", self, "every_steps", "every_minutes", "keep", "keep_every_steps")

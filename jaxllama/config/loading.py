@@ -27,9 +27,14 @@ def add_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def load(name: str, flags: Sequence[str] = ()) -> Config:
+    return schema.from_flat(read(name, flags))
+
+
+def read(name: str, flags: Sequence[str] = ()) -> dict[str, Any]:
+    """The values as they were written, with nothing derived from them yet."""
     path = _find(name)
     flat = _run_file(path) | _overrides(flags)
-    return schema.from_flat(flat | {"run_dir": flat.get("run_dir") or f"runs/{path.stem}"})
+    return flat | {"run_dir": flat.get("run_dir") or f"runs/{path.stem}"}
 
 
 def load_with_data(name: str, flags: Sequence[str]) -> Config:

@@ -21,10 +21,10 @@ from jaxllama.training.settings import EvalSettings, LogSettings, StopSettings, 
 
 @dataclass(frozen=True)
 class Config:
-    run_dir: str = ""
-    seed: int = 0
-    init_from: str = ""
-    fork_from: str = ""
+    run_dir: str = ""  # a folder or a `gs://` path; empty: `runs/CONFIG_NAME`
+    seed: int = 0  # for the weights, the order of rows, prefixes and dropout
+    init_from: str = ""  # a model to start from: its weights, shape and tokenizer
+    fork_from: str = ""  # `RUN_DIR@STEP`, to start from that checkpoint
     model: ModelSettings = field(default_factory=ModelSettings)
     data: DataSettings = field(default_factory=DataSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
@@ -63,7 +63,7 @@ class Config:
         )
 
 
-_SECTIONS: dict[str, Any] = {
+SECTIONS: dict[str, Any] = {
     name: kind for name, kind in typing.get_type_hints(Config).items() if dataclasses.is_dataclass(kind)
 }
 
@@ -75,7 +75,7 @@ def _keys(kind: Any, prefix: str) -> dict[str, tuple[Any, Any]]:
 
 
 # Each key's type and default, by its dotted name.
-KEYS = _keys(Config, "") | {k: v for name, kind in _SECTIONS.items() for k, v in _keys(kind, f"{name}.").items()}
+KEYS = _keys(Config, "") | {k: v for name, kind in SECTIONS.items() for k, v in _keys(kind, f"{name}.").items()}
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -96,10 +96,16 @@ def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 def defaults() -> ConfigDict:
     """Every key at its default. It is locked, so a mistyped key is an error and not a new field."""
+    return editable({})
+
+
+def editable(flat: Mapping[str, Any]) -> ConfigDict:
+    for key in flat:
+        check_key(key)
     # Types are checked later, by rules that let a count be written as 1e12.
     config = ConfigDict(type_safe=False)
-    for name, value in _nest({key: default for key, (_, default) in KEYS.items()}).items():
-        config[name] = ConfigDict(value, type_safe=False) if name in _SECTIONS else value
+    for name, value in _nest({key: flat.get(key, default) for key, (_, default) in KEYS.items()}).items():
+        config[name] = ConfigDict(value, type_safe=False) if name in SECTIONS else value
     return config.lock()
 
 
@@ -115,7 +121,7 @@ def from_flat(flat: Mapping[str, Any]) -> Config:
     for key in flat:
         check_key(key)
     nested = _nest({key: values.convert(key, KEYS[key][0], value) for key, value in flat.items()})
-    return Config(**{name: _SECTIONS[name](**value) if name in _SECTIONS else value for name, value in nested.items()})
+    return Config(**{name: SECTIONS[name](**value) if name in SECTIONS else value for name, value in nested.items()})
 
 
 def from_dict(nested: Mapping[str, Any]) -> Config:

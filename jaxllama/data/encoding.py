@@ -72,6 +72,10 @@ class Encoder:
             )
         return cls(tokenizer, settings.text_field, add_bos, settings.add_eos, settings.skip_bad_records)
 
+    def prompt_ids(self, text: str) -> list[int]:
+        """As a document that begins with this text would begin."""
+        return [self.tokenizer.bos_id or 0] * self.add_bos + self.tokenizer.encode_prompt(text)
+
     @property
     def stored_ids(self) -> int:
         return self.tokenizer.vocab_size

@@ -8,22 +8,22 @@ from jaxllama.data import sources
 
 @dataclass(frozen=True)
 class DataSettings:
-    train: str = ""
-    valid: str = ""
-    test: str = ""
-    split: str = ""
-    tokenizer: str = "train:32000"
-    text_field: str = "text"
-    add_bos: bool | None = None
-    add_eos: bool = True
-    seq_len: int = 2048
-    cache_dir: str = ""
-    prepare_limit_gib: float = 2.0
-    skip_bad_records: bool = False
-    mask_documents: bool = False
-    objective: str = "causal"
-    loss_on_targets_only: bool = True
-    reweight_by_position: bool = False
+    train: str = ""  # sources: `[WEIGHT [START:END]] PATH`, with commas between them
+    valid: str = ""  # named groups of sources
+    test: str = ""  # likewise, evaluated only at the end
+    split: str = ""  # such as `90,10,0`; used while `valid` is empty
+    tokenizer: str = "train:32000"  # a file, folder, hub name, `bytes` or `train:N`
+    text_field: str = "text"  # the field or column that holds a record's text
+    add_bos: bool | None = None  # before each document; None: the tokenizer's habit
+    add_eos: bool = True  # after each document
+    seq_len: int = 2048  # tokens in a row
+    cache_dir: str = ""  # for token stores and compiled programs
+    prepare_limit_gib: float = 2.0  # the most that `train` tokenizes itself, by the files' stored size
+    skip_bad_records: bool = False  # count malformed records, instead of stopping at the first
+    mask_documents: bool = False  # attention and positions stay inside each document
+    objective: str = "causal"  # or `prefix`, `pairs`, `chat`
+    loss_on_targets_only: bool = True  # for `prefix` and `chat`
+    reweight_by_position: bool = False  # for `prefix`
 
     @property
     def has_examples(self) -> bool:

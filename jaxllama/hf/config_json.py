@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxllama.common.errors import UserError, require
+from jaxllama.model.activations import ACTIVATIONS
 from jaxllama.model.settings import ModelSettings, RopeScaling
 
 _SAME_MEANING = {
@@ -19,7 +20,7 @@ _SAME_MEANING = {
     # transformers 5 would write `rope_parameters`, which 4.57 ignores without a word. Both read this spelling.
     "rope_theta": "rope_theta",
 }
-_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu", "liglu": "linear"}
+_ACTIVATIONS = {name: activation.hugging_face_name for name, activation in ACTIVATIONS.items()}
 
 
 def _rope_scaling(scaling: RopeScaling | None) -> dict[str, Any] | None:

@@ -99,8 +99,8 @@ def attend(
         run = _hidden_from_vmap(run)
     if is_sharded():
         # Rows and heads are independent, so each device runs the kernel on its own share.
-        heads, rows = compute_spec("batch", None, "heads", None), compute_spec("batch", None)
-        shares = Pattern(rows, rows, compute_spec("heads"), compute_spec("batch", "heads"))
+        heads, rows = compute_spec("kernel_batch", None, "heads", None), compute_spec("kernel_batch", None)
+        shares = Pattern(rows, rows, compute_spec("heads"), compute_spec("kernel_batch", "heads"))
         run = jax.shard_map(run, in_specs=(heads, heads, heads, shares), out_specs=heads, check_vma=False)
     return run(q_BTHE, k_BSKE, v_BSKE, pattern)
 

@@ -1,6 +1,5 @@
 """The Llama architecture (Touvron et al., 2023), with grouped-query attention."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,18 +13,12 @@ from jaxllama.kernels.attention import attend
 from jaxllama.kernels.dropout import dropout, fold_each, split_each
 from jaxllama.kernels.plain_attention import Pattern, attend_to_cache
 from jaxllama.model import positions
+from jaxllama.model.activations import ACTIVATIONS
 from jaxllama.model.layers import LayerNorm, Projection, RMSNorm, token_table
 from jaxllama.model.pipeline import run_pipeline
 from jaxllama.model.settings import LoraSettings, ModelSettings
 from jaxllama.model.stack import run_stack
 from jaxllama.parallel.layout import constrain
-
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "swiglu": jax.nn.silu,
-    "geglu": functools.partial(jax.nn.gelu, approximate=False),
-    "reglu": jax.nn.relu,
-    "liglu": lambda gate: gate,
-}
 
 
 @dataclass(frozen=True)
@@ -97,12 +90,12 @@ class MLP(nnx.Module):
         self.gate = Projection("gate", (D, F), ("width", "mlp"), std, execution.lora, rngs)
         self.up = Projection("up", (D, F), ("width", "mlp"), std, execution.lora, rngs)
         self.down = Projection("down", (F, D), ("mlp", "width"), std, execution.lora, rngs)
-        self.activation = ACTIVATIONS[settings.activation]
+        self.activation = ACTIVATIONS[settings.activation].apply
         self.dropout_rate = settings.hidden_dropout
 
     @jax.named_scope("mlp")
     def __call__(self, x_BTD: jax.Array, keys_B: jax.Array | None) -> jax.Array:
-        hidden_BTF = self.activation(self.gate(x_BTD, keys_B)) * self.up(x_BTD, keys_B)
+        hidden_BTF = self.activation(jax.nn, self.gate(x_BTD, keys_B)) * self.up(x_BTD, keys_B)
         return dropout(self.down(hidden_BTF, keys_B), self.dropout_rate, keys_B)
 
 

@@ -22,9 +22,9 @@ class Sampling:
     bidirectional_prompt: bool = False
 
     def __post_init__(self) -> None:
-        require(self.temperature >= 0 and self.top_k >= 0, "--temperature and --top_k must be 0 or more")
-        require(0 < self.top_p <= 1, f"--top_p={self.top_p} is out of range; use more than 0, up to 1")
-        require(self.repetition_penalty > 0, "--repetition_penalty must be above 0; 1 switches it off")
+        require(self.temperature >= 0 and self.top_k >= 0, "temperature and top_k must be 0 or more")
+        require(0 < self.top_p <= 1, f"top_p={self.top_p} is out of range; use more than 0, up to 1")
+        require(self.repetition_penalty > 0, "repetition_penalty must be above 0; 1 switches it off")
 
 
 def adjusted_logits(logits_BV: jax.Array, seen_BV: jax.Array, sampling: Sampling) -> jax.Array:

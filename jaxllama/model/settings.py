@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from jaxllama.common.errors import UserError, require, require_at_least, require_choice, require_positive
+from jaxllama.model.activations import ACTIVATIONS
 
 REMAT_POLICIES = ("none", "keep_matmuls", "keep_qkv", "full")
 ATTENTION_KERNELS = ("auto", "cudnn", "splash", "blockwise", "reference")
@@ -44,26 +45,26 @@ class RopeScaling:
 
 @dataclass(frozen=True)
 class ModelSettings:
-    num_layers: int = 12
-    hidden_size: int = 768
-    num_heads: int = 12
-    num_kv_heads: int = 0
-    head_size: int = 0
-    mlp_size: int = 0
-    vocab_size: int = 0
-    activation: str = "swiglu"
-    position: str = "rope"
-    rope_theta: float = 10000.0
-    rope_scaling: str = ""
-    norm_eps: float = 1e-5
-    init_std: float = 0.02
-    tie_embeddings: bool = False
-    embedding_norm: bool = False
-    embedding_init: str = "normal"
-    hidden_dropout: float = 0.0
-    attention_dropout: float = 0.0
-    remat: str = "none"
-    attention: str = "auto"
+    num_layers: int = 12  # transformer blocks
+    hidden_size: int = 768  # the width of the residual stream
+    num_heads: int = 12  # query heads
+    num_kv_heads: int = 0  # 0: as many as `num_heads`
+    head_size: int = 0  # 0: `hidden_size / num_heads`
+    mlp_size: int = 0  # 0: 8/3 of `hidden_size`, rounded up to a multiple of 256
+    vocab_size: int = 0  # 0: the tokenizer's; it may be larger, but not smaller
+    activation: str = "swiglu"  # or `geglu` (exact GELU), `reglu`, `liglu`
+    position: str = "rope"  # or `alibi`
+    rope_theta: float = 10000.0  # the base of RoPE's wavelengths
+    rope_scaling: str = ""  # `linear FACTOR` or `llama3 FACTOR LOW HIGH ORIGINAL_LENGTH`
+    norm_eps: float = 1e-5  # RMSNorm's epsilon
+    init_std: float = 0.02  # of the normal that all matrices start from, at every depth
+    tie_embeddings: bool = False  # the head is the embedding table
+    embedding_norm: bool = False  # a LayerNorm after the lookup
+    embedding_init: str = "normal"  # or `xavier_normal`, `xavier_uniform`
+    hidden_dropout: float = 0.0  # on the MLP's output
+    attention_dropout: float = 0.0  # on the attention weights
+    remat: str = "none"  # or `keep_matmuls`, `keep_qkv`, `full`: what the backward pass does not recompute
+    attention: str = "auto"  # or `cudnn`, `splash`, `blockwise`, `reference`; an unfit one is an error
 
     def __post_init__(self) -> None:
         require_at_least(1, "model", self, "num_layers", "hidden_size", "num_heads")
@@ -71,7 +72,7 @@ class ModelSettings:
         require_positive("model", self, "rope_theta", "norm_eps", "init_std")
         require_choice("model.remat", self.remat, REMAT_POLICIES)
         require_choice("model.attention", self.attention, ATTENTION_KERNELS)
-        require_choice("model.activation", self.activation, ("swiglu", "geglu", "reglu", "liglu"))
+        require_choice("model.activation", self.activation, ACTIVATIONS)
         require_choice("model.position", self.position, ("rope", "alibi"))
         require_choice("model.embedding_init", self.embedding_init, ("normal", "xavier_normal", "xavier_uniform"))
         for name, rate in (("hidden_dropout", self.hidden_dropout), ("attention_dropout", self.attention_dropout)):
@@ -104,10 +105,10 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class LoraSettings:
-    rank: int = 0
-    alpha: float = 32.0
-    dropout: float = 0.0
-    targets: str = "q,v"
+    rank: int = 0  # 0: train the whole model
+    alpha: float = 32.0  # the adapter is scaled by `alpha / rank`
+    dropout: float = 0.0  # on the adapter's input
+    targets: str = "q,v"  # any of `q,k,v,o,gate,up,down`
 
     def __post_init__(self) -> None:
         require_at_least(0, "lora", self, "rank")

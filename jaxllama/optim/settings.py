@@ -7,21 +7,21 @@ from jaxllama.common.errors import require, require_at_least, require_choice, re
 
 @dataclass(frozen=True)
 class OptimizerSettings:
-    name: str = "adamw"
-    learning_rate: float = 3e-4
-    min_learning_rate: float = 0.0
-    schedule: str = "cosine"
-    schedule_unit: str = "steps"
-    warmup: int = 0
-    warmup_unit: str = ""
-    decay_end: int = 0
-    cooldown: int = 0
-    beta1: float = 0.9
-    beta2: float = 0.95
-    eps: float = 1e-8
-    weight_decay: float = 0.1
-    clip_norm: float = 1.0
-    offload: bool = False
+    name: str = "adamw"  # or `adamw8bit`, `muon`
+    learning_rate: float = 3e-4  # the peak
+    min_learning_rate: float = 0.0  # where the decay ends
+    schedule: str = "cosine"  # or `linear`, `constant`, `wsd`
+    schedule_unit: str = "steps"  # or `samples`, `tokens`
+    warmup: int = 0  # linear from 0
+    warmup_unit: str = ""  # empty: `schedule_unit`
+    decay_end: int = 0  # from the start of the run; 0: the budget
+    cooldown: int = 0  # the length of `wsd`'s linear decay
+    beta1: float = 0.9  # Adam's decay of the gradients' mean
+    beta2: float = 0.95  # and of their squares' mean
+    eps: float = 1e-8  # Adam's epsilon
+    weight_decay: float = 0.1  # on everything but norms
+    clip_norm: float = 1.0  # 0: no clipping
+    offload: bool = False  # keep the moments in the host's memory
 
     def __post_init__(self) -> None:
         require_at_least(0, "optimizer", self, "learning_rate", "min_learning_rate", "warmup", "decay_end", "cooldown")

@@ -30,6 +30,7 @@ _STORAGE: dict[str | None, tuple[str, ...]] = {
 _COMPUTE: dict[str | None, tuple[str, ...]] = {
     **_STORAGE,
     "batch": ("data", "fsdp"),
+    "kernel_batch": ("pipeline", "data", "fsdp"),  # shard_map sums gradients over any axis that is left unnamed
     "length": (),
     "sequence": ("tensor",),  # the length between tensor-parallel blocks (Korthikanti et al., 2022)
     "width": (),

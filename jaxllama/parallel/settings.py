@@ -11,12 +11,12 @@ AXES = ("pipeline", "data", "fsdp", "tensor")
 
 @dataclass(frozen=True)
 class MeshSettings:
-    data: int = 1
-    fsdp: int = -1
-    tensor: int = 1
-    pipeline: int = 1
-    zero_stage: int = 3
-    pipeline_microbatches: int = 0
+    data: int = 1  # replicas of the whole state; one of the four axes may be -1: the rest of the devices
+    fsdp: int = -1  # splits the rows, and whatever `zero_stage` says
+    tensor: int = 1  # splits the heads, the MLP and the vocabulary
+    pipeline: int = 1  # splits the layers into stages
+    zero_stage: int = 3  # `fsdp` splits 1: the stored state; 2: the gradient sum too; 3: the working weights too
+    pipeline_microbatches: int = 0  # the parts of a pass that follow each other through the stages; 0: one row each
 
     def __post_init__(self) -> None:
         for axis, size in self._asked.items():
@@ -47,9 +47,9 @@ def divisors(number: int) -> str:
 
 @dataclass(frozen=True)
 class DistributedSettings:
-    coordinator: str = ""
-    num_processes: int = 0
-    process_id: int = -1
+    coordinator: str = ""  # process 0's `HOST:PORT`, where it is not detected
+    num_processes: int = 0  # 0: detected
+    process_id: int = -1  # -1: detected
 
     def __post_init__(self) -> None:
         if (self.coordinator, self.num_processes, self.process_id) == ("", 0, -1):

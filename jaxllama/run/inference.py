@@ -1,6 +1,5 @@
-"""A checkpoint loaded to be used and not trained: for `evaluate` and `generate`."""
+"""A checkpoint loaded to be used and not trained, and its loss on some text."""
 
-import dataclasses
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -21,7 +20,6 @@ from jaxllama.data.rows import Windows
 from jaxllama.data.settings import DataSettings
 from jaxllama.data.tokenizers import loading
 from jaxllama.model.blueprint import Weights
-from jaxllama.model.sampling import Sampling
 from jaxllama.model.settings import LoraSettings, ModelSettings
 from jaxllama.parallel import runtime
 from jaxllama.parallel.layout import Layout
@@ -30,10 +28,9 @@ from jaxllama.run import origin, pretrained
 from jaxllama.run.origin import Origin
 from jaxllama.training.engine import Runner
 from jaxllama.training.evaluation import Evaluator
-from jaxllama.training.samples import Sampler
 
 _TOKENS_PER_DEVICE = 4096
-_LONGEST_DEFAULT = 2048
+LONGEST_DEFAULT = 2048
 
 
 def model_of(source: Origin) -> ModelSettings:
@@ -52,7 +49,7 @@ def encoder_of(source: Origin) -> Encoder:
     return Encoder.create(DataSettings(add_bos=add_bos, add_eos=False), tokenizer)
 
 
-def _load(
+def load(
     source: Origin, dtype: str, rows: int, length: int, devices: Sequence[jax.Device] | None
 ) -> tuple[Runner, Weights]:
     runtime.claim_gpu_memory()
@@ -77,7 +74,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Scores every token but the first, once: the documents in file order, each followed by EOS."""
     source = origin.describe(checkpoint)
-    seq_len = seq_len or (source.context if source.record else min(source.context, _LONGEST_DEFAULT))
+    seq_len = seq_len or (source.context if source.record else min(source.context, LONGEST_DEFAULT))
     entries = sources.parse_sources("--data", data)
     require(entries, "--data is empty; name the files to evaluate on")
     field = source.run_config.data.text_field if source.run_config else "text"
@@ -94,7 +91,7 @@ def evaluate(
     rows = Windows(spans.Span(entries[0], joined, 0, joined.tokens), Causal(seq_len), keep_tail=True)
     require(rows.count, f"--data={data} has no tokens to score; check its files")
 
-    runner, weights = _load(source, dtype, max(1, min(rows.count, _TOKENS_PER_DEVICE // seq_len)), seq_len, devices)
+    runner, weights = load(source, dtype, max(1, min(rows.count, _TOKENS_PER_DEVICE // seq_len)), seq_len, devices)
     evaluator = Evaluator(runner, tokenizer.token_bytes(), runner.batch_shape[1], batches=rows.count)
     step = source.record["step"] if source.record else 0
     (line,) = evaluator.lines(step, weights, {"data": Mixture([rows], [Fraction(1)], seed=0)})
@@ -103,24 +100,3 @@ def evaluate(
         + f" | {line['tokens']:,} tokens"
     )
     return line
-
-
-def generate(
-    checkpoint: str,
-    prompt: str,
-    max_new_tokens: int,
-    sampling: Sampling,
-    *,
-    seed: int = 0,
-    dtype: str = "",
-    devices: Sequence[jax.Device] | None = None,
-) -> str:
-    source = origin.describe(checkpoint)
-    encoder = encoder_of(source)
-    reads_both_ways = bool(source.run_config and source.run_config.data.has_prefix)
-    sampling = dataclasses.replace(sampling, stop_ids=tuple(source.stop_ids), bidirectional_prompt=reads_both_ways)
-    runner, weights = _load(source, dtype, 1, _LONGEST_DEFAULT, devices)
-    sampler = Sampler(runner, encoder, [prompt], seed, sampling, max_new_tokens, min_capacity=_LONGEST_DEFAULT)
-    if sampler.longest > source.context:
-        log.warning(f"the prompt and --max_new_tokens go beyond the {source.context} positions that the model has seen")
-    return sampler.continuations(weights)[0]

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import jax
 
@@ -37,8 +38,8 @@ def train(
     signals: Signals | None = None,
     started: float | None = None,
     flags: Sequence[str] = (),
-) -> None:
-    """Returns when the run has finished or stopped cleanly.
+) -> dict[str, Any]:
+    """Returns the run's status, once it has finished or stopped cleanly.
 
     `started` is this launch's start on the monotonic clock, and `flags` are the command's, to repeat in advice.
     """
@@ -53,22 +54,33 @@ def train(
         if processes.on_leader(lambda: kill_switch_is_set(config.stop)):
             with directory.claimed():
                 _stop_before_starting(config, directory, "kill_switch")
+        else:
+            _launch(origin.adopt(config, flags), directory, devices, flags, signals, started)
+        return processes.on_leader(directory.status)
+
+
+def _launch(
+    config: Config,
+    directory: RunDirectory,
+    devices: Sequence[jax.Device] | None,
+    flags: Sequence[str],
+    signals: Signals,
+    started: float,
+) -> None:
+    # A new run that cannot fit leaves no folder behind. An old one has a status, which must say so.
+    if not processes.on_leader(directory.status):
+        _check_fit(config, devices)
+    with directory.claimed(), _reporting_failure(directory):
+        try:
+            with processes.interruptible(signals):  # there is nothing to save yet
+                run = _set_up(config, directory, devices, flags)
+        except Interrupted:
+            _stop_before_starting(config, directory, "signal")
             return
-        config = origin.adopt(config, flags)
-        # A new run that cannot fit leaves no folder behind. An old one has a status, which must say so.
-        if not processes.on_leader(directory.status):
-            _check_fit(config, devices)
-        with directory.claimed(), _reporting_failure(directory):
-            try:
-                with processes.interruptible(signals):  # there is nothing to save yet
-                    run = _set_up(config, directory, devices, flags)
-            except Interrupted:
-                _stop_before_starting(config, directory, "signal")
-                return
-            if run:
-                with memory.explained_out_of_memory(run.engine):
-                    reason = run.run(signals, started)
-                processes.on_leader(lambda: _conclude(config, directory, reason))
+        if run:
+            with memory.explained_out_of_memory(run.engine):
+                reason = run.run(signals, started)
+            processes.on_leader(lambda: _conclude(config, directory, reason))
 
 
 def _check_fit(config: Config, devices: Sequence[jax.Device] | None) -> None:

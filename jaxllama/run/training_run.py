@@ -48,14 +48,8 @@ class TrainingRun:
         token_bytes = self.encoder.tokenizer.token_bytes()
         self._last_step = self.course.schedule.last_step
         self._evaluator = Evaluator(self.engine, token_bytes, config.train.batch_size, config.eval.batches)
-        self._sampler = Sampler(
-            self.engine,
-            self.encoder,
-            config.eval.prompts,
-            config.seed,
-            Sampling(0.7, 40, bidirectional_prompt=config.data.has_prefix),
-            new_tokens=64,
-        )
+        sampling = Sampling(temperature=0.7, top_k=40, bidirectional_prompt=config.data.has_prefix)
+        self._sampler = Sampler(self.engine, self.encoder, sampling)
         self._writer = Writer(directory.checkpoints, config.checkpoint, directory.on_saved)
         self._saver = Saver(self._writer, config.checkpoint, self._last_step, self._record)
         on_hang = functools.partial(directory.report_early_end, "failed", "hang")
@@ -132,5 +126,7 @@ class TrainingRun:
 
     def _show(self, step: int, state: TrainState) -> None:
         self._evaluate(step, state, self.data.valid)
-        for line in self._sampler.lines(step, state.all_weights):
-            self._reporter.write(line)
+        prompts = self.config.eval.prompts
+        texts = self._sampler.continuations(state.all_weights, prompts, new_tokens=64, seed=self.config.seed)
+        for index, (prompt, text) in enumerate(zip(prompts, texts, strict=True)):
+            self._reporter.write({"kind": "sample", "step": step, "name": str(index), "prompt": prompt, "text": text})

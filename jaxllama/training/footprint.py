@@ -35,7 +35,7 @@ class Footprint:
         if self.engine.blueprint.execution.unroll and self._size("pipeline") == 1:
             # Each layer's gradient takes the place of its activations. A loop has to reserve all of them first.
             of_one_pass = max(0, of_one_pass - activations - logits)
-        parts = {
+        parts: dict[str, float] = {
             "weights": bytes_per_device(state.all_weights),
             "optimizer": bytes_per_device(state.optimizer),
             "working_copy": self._working_copy(),
@@ -76,7 +76,7 @@ class Footprint:
                 total += itemsize * working * self._size("fsdp") * share
         return total
 
-    def _gradients(self) -> tuple[int, int]:
+    def _gradients(self) -> tuple[float, float]:
         """The float32 sums over passes and over a pipeline's ticks, and the gradient of one pass."""
         blueprint, layout = self.engine.blueprint, self.layout
         summed = sum(self._elements(name, layout.gradient_sum) for name in blueprint.trained)

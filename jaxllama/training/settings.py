@@ -34,18 +34,18 @@ def _ranges(key: str, text: str) -> list[range]:
 
 @dataclass(frozen=True)
 class TrainSettings:
-    steps: int = 0
-    samples: int = 0
-    tokens: int = 0
-    batch_size: int = 8
-    microbatch_size: int = 0
-    rampup: str = ""
-    curriculum: str = ""
-    skip_steps: str = ""
-    dtype: str = "bfloat16"
-    loss_scale: str = "65536 1000 2"
-    z_loss: float = 0.0
-    max_nonfinite_steps: int = 10
+    steps: int = 0  # a budget; 0: none of this kind. The first reached ends the run
+    samples: int = 0  # a budget in rows, never exceeded
+    tokens: int = 0  # a budget that ends with the step that reaches it
+    batch_size: int = 8  # rows in a step, over all devices
+    microbatch_size: int = 0  # the most rows in one pass on each `data` x `fsdp` shard; 0: one pass
+    rampup: str = ""  # `START INCREMENT SAMPLES`
+    curriculum: str = ""  # `FIRST LAST STEPS MULTIPLE`
+    skip_steps: str = ""  # ranges, such as `2-2 4-7`
+    dtype: str = "bfloat16"  # or `float16`, `float32`; master weights are always float32
+    loss_scale: str = "65536 1000 2"  # `INITIAL WINDOW HYSTERESIS`, for `float16`
+    z_loss: float = 0.0  # the weight of the squared log-normalizer
+    max_nonfinite_steps: int = 10  # this many skipped updates in a row end the run
 
     def __post_init__(self) -> None:
         require_at_least(0, "train", self, "steps", "samples", "tokens", "microbatch_size", "z_loss")
@@ -93,9 +93,9 @@ class TrainSettings:
 
 @dataclass(frozen=True)
 class EvalSettings:
-    every_steps: int = 1000
-    batches: int = 20
-    prompts: tuple[str, ...] = ()
+    every_steps: int = 1000  # the end of the run is evaluated regardless
+    batches: int = 20  # the most for each group; 0: no evaluation
+    prompts: tuple[str, ...] = ()  # continued at each evaluation; as a flag, one text or `'["one", "two"]'`
 
     def __post_init__(self) -> None:
         require_at_least(0, "eval", self, "every_steps", "batches")
@@ -103,10 +103,10 @@ class EvalSettings:
 
 @dataclass(frozen=True)
 class StopSettings:
-    kill_switch: str = ""
-    every_steps: int = 0
-    after_minutes: float = 0.0
-    hang_minutes: float = 30.0
+    kill_switch: str = ""  # stop when this path exists
+    every_steps: int = 0  # save and exit at each multiple of this
+    after_minutes: float = 0.0  # since this launch began
+    hang_minutes: float = 30.0  # a step that takes longer dumps the stacks and ends the run
 
     def __post_init__(self) -> None:
         require_at_least(0, "stop", self, "every_steps", "after_minutes", "hang_minutes")
@@ -114,12 +114,12 @@ class StopSettings:
 
 @dataclass(frozen=True)
 class LogSettings:
-    every_steps: int = 10
-    level: str = "info"
-    replica_level: str = "error"
-    weight_stats: bool = False
-    wandb_project: str = ""
-    profile_steps: str = ""
+    every_steps: int = 10  # between `train` lines
+    level: str = "info"  # on process 0; losses and samples show at any level
+    replica_level: str = "error"  # on the other processes
+    weight_stats: bool = False  # also log `weight_norm` and `zero_gradients`
+    wandb_project: str = ""  # log to Weights & Biases
+    profile_steps: str = ""  # ranges of steps to trace, such as `20-22`
 
     def __post_init__(self) -> None:
         require_at_least(0, "log", self, "every_steps")

@@ -11,9 +11,10 @@ import torch
 from jaxllama.config import loading
 from jaxllama.data.objectives import Packed
 from jaxllama.kernels.dropout import dropout
+from jaxllama.model.activations import ACTIVATIONS
 from jaxllama.model.blueprint import Blueprint
 from jaxllama.model.layers import LayerNorm
-from jaxllama.model.llama import ACTIVATIONS, Execution
+from jaxllama.model.llama import Execution
 from jaxllama.model.positions import alibi_slopes
 from jaxllama.model.settings import ModelSettings
 from jaxllama.training.step import token_losses
@@ -36,7 +37,9 @@ def initialized(**changes):
     ],
 )
 def test_glu_variants_match_megatron(name, expected):
-    np.testing.assert_allclose(ACTIVATIONS[name](jnp.array([-1, 0.5])) * jnp.array([1, 2]), expected, rtol=1e-6)
+    np.testing.assert_allclose(
+        ACTIVATIONS[name].apply(jax.nn, jnp.array([-1, 0.5])) * jnp.array([1, 2]), expected, rtol=1e-6
+    )
 
 
 def test_alibi_slopes_match_megatron_at_any_head_count():

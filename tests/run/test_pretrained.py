@@ -26,6 +26,7 @@ from jaxllama.model.blueprint import Blueprint
 from jaxllama.model.llama import Execution
 from jaxllama.run import inference, origin, pretrained
 from jaxllama.run.export import export
+from jaxllama.run.loaded_model import LoadedModel
 from tests import support
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (2, 20))
@@ -67,7 +68,7 @@ def edit_config(folder, **changes):
 
 
 def our_logits(checkpoint, tokens=TOKENS, devices=1):
-    runner, weights = inference._load(origin.describe(str(checkpoint)), "float32", 1, 64, jax.devices()[:devices])
+    runner, weights = inference.load(origin.describe(str(checkpoint)), "float32", 1, 64, jax.devices()[:devices])
     model = runner.blueprint.assemble(jax.device_get(weights))
     return jax.jit(lambda model: model(tokens) @ model.head_VD.T)(model)
 
@@ -230,7 +231,9 @@ def test_lora_on_a_mesh_resumes_saves_only_adapters_and_exports_for_peft(small, 
 
     fork = support.train(small("fork", fork_from=f"{run}@5", **lora))
     assert support.column(fork)[8] == pytest.approx(support.column(alone)[8], rel=1e-3)
-    texts = [inference.generate(path, "the", 8, sampling.Sampling(0)) for path in (run, str(tmp_path / "merged"))]
+    texts = [
+        LoadedModel(path).generate("the", max_new_tokens=8, temperature=0) for path in (run, str(tmp_path / "merged"))
+    ]
     assert texts[0] == texts[1] != ""
 
 
@@ -316,7 +319,7 @@ def test_an_alibi_run_evaluates_and_generates_but_does_not_export(small, corpus,
     expected, numbers = support.lines(run, "eval")[-1], ("step", "loss", "perplexity", "bits_per_byte", "tokens")
     assert line.keys() == expected.keys()
     assert [line[key] for key in numbers] == pytest.approx([expected[key] for key in numbers], rel=1e-5)
-    assert inference.generate(run, "the", 5, sampling.Sampling(0), devices=jax.devices()[:1])
+    assert LoadedModel(run, devices=jax.devices()[:1]).generate("the", max_new_tokens=5, temperature=0)
     with pytest.raises(UserError, match=r"cannot express model\.position=alibi"):
         export(run, str(tmp_path / "out"))
 

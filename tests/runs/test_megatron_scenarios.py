@@ -30,15 +30,18 @@ BASE = {
     },
 }
 SHORT = {"train.samples": 200, "train.rampup": "2 2 200"}
+# Megatron-DeepSpeed's own tests run on this layout. Here it has two data-parallel shards too, for ZeRO to split over.
+MEGATRON = {"mesh.tensor": 2, "mesh.pipeline": 2, "mesh.zero_stage": 1, "train.microbatch_size": 2}
+on_both_layouts = pytest.mark.parametrize("layout", [{}, MEGATRON], ids=["zero3", "tensor-pipeline-zero1"])
 AFTER_BASE, AFTER_SHORT = {10: 20, 20: 40, 40: 130}, {10: 20, 20: 50, 37: 188}
 
 
 @pytest.fixture
 def launch(tmp_path, corpus, monkeypatch, capsys):
-    two = jax.devices()[:2]
-    monkeypatch.setattr(jax, "devices", lambda *platform: two)
+    devices = jax.devices()
 
     def launch(name, settings):
+        monkeypatch.setattr(jax, "devices", lambda *platform: devices[: 8 if "mesh.pipeline" in settings else 2])
         settings = {**BASE, "run_dir": tmp_path / name, "data.train": corpus, **settings}
         assert train.main(["--config=tiny", *(f"--config.{key}={value}" for key, value in settings.items())]) == 0
         return capsys.readouterr().out
@@ -75,9 +78,10 @@ def engines(monkeypatch):
     return used
 
 
-def test_base(scenario, launch, engines):
-    run = scenario({}, AFTER_BASE)
-    launch("run", {"stop.every_steps": 20})
+@on_both_layouts
+def test_base(scenario, launch, engines, layout):
+    run = scenario(layout, AFTER_BASE)
+    launch("run", {**layout, "stop.every_steps": 20})
     assert (status(run)["state"], lines(run)[-1]["step"], lines(run)[-1]["samples"]) == ("finished", 56, 294)
     assert engines[-1].jitted_step._cache_size() == 1
 
@@ -95,9 +99,12 @@ def test_curriculum(scenario, engines):
     assert 1 < engines[-1].jitted_step._cache_size() <= 8
 
 
-def test_8bit_adam(scenario):
+@on_both_layouts
+def test_8bit_adam(scenario, layout):
     stable = {"model.embedding_norm": True, "model.embedding_init": "xavier_uniform"}
-    arrays = support.saved_arrays(scenario({**SHORT, **stable, "optimizer.name": "adamw8bit"}, AFTER_SHORT), 37)
+    arrays = support.saved_arrays(
+        scenario({**SHORT, **layout, **stable, "optimizer.name": "adamw8bit"}, AFTER_SHORT), 37
+    )
     assert arrays["optimizer/adam8bit.nu.blocks.mlp.up.kernel.codes"].dtype == "uint8"
     assert arrays["optimizer/adam.nu.embedding"].dtype == "float32"
 
@@ -127,10 +134,17 @@ def test_prefix_lm(scenario, targets_only, reweight):
     assert (lines(run, "eval")[0]["tokens"] < 0.75 * 16 * 128) == targets_only
 
 
-def test_t0(scenario, tmp_path):
+@on_both_layouts
+def test_t0(scenario, tmp_path, layout):
     pairs = [(list(text.encode()[:40]), [*text.encode()[-20:], 257]) for text in support.documents(300)]
     scenario(
-        {**SHORT, "data.objective": "pairs", "data.train": write_t0(tmp_path, pairs), "model.position": "alibi"},
+        {
+            **SHORT,
+            **layout,
+            "data.objective": "pairs",
+            "data.train": write_t0(tmp_path, pairs),
+            "model.position": "alibi",
+        },
         AFTER_SHORT,
     )
 

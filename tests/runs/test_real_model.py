@@ -12,9 +12,8 @@ import torch
 import transformers
 
 from jaxllama.config import schema
-from jaxllama.model.sampling import Sampling
-from jaxllama.run import inference
 from jaxllama.run.export import export
+from jaxllama.run.loaded_model import LoadedModel
 from tests import support
 from tests.run.test_pretrained import assert_same_tensors, our_logits, their_logits
 
@@ -36,7 +35,8 @@ def test_logits_and_the_greedy_continuation_match_transformers(model):
     np.testing.assert_allclose(our_logits(NAME, tokens), their_logits(model, tokens), atol=1e-3, rtol=0)
     prompt = "The llama is a"
     expected = tokenizer.decode(model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=12)[0])
-    assert prompt + inference.generate(NAME, prompt, 12, Sampling(0), devices=jax.devices()[:1]) == expected
+    loaded = LoadedModel(NAME, devices=jax.devices()[:1])
+    assert prompt + loaded.generate(prompt, max_new_tokens=12, temperature=0) == expected
 
 
 def test_import_then_export_returns_every_tensor(model, tmp_path):

@@ -1,0 +1,90 @@
+"""The Python API. JAX is imported only when it is needed, because every command's `--help` passes through here."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ml_collections import ConfigDict
+
+from jaxllama.common import console
+from jaxllama.common.errors import require, require_choice
+from jaxllama.config import loading, schema
+
+if TYPE_CHECKING:
+    import numpy as np
+
+StrPath = str | os.PathLike[str]
+
+
+class Model(Protocol):
+    """What `load_model` returns."""
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a prompt: with BOS if the model was trained with it, and without EOS."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of these ids, less the special ones."""
+
+    def logits(self, ids: Sequence[int]) -> "np.ndarray":
+        """Float32 scores of shape [len(ids), vocabulary]. Row i predicts the token after `ids[i]`."""
+
+    def generate(
+        self,
+        prompt: str,
+        *,
+        max_new_tokens: int = 128,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        repetition_penalty: float = 1.0,
+        seed: int = 0,
+    ) -> str:
+        """The continuation, without the prompt. Temperature 0 is greedy."""
+
+
+def load_config(name: StrPath) -> ConfigDict:
+    """A preset, or a file with `get_config()`, as a config to edit."""
+    return schema.editable(loading.read(os.fspath(name)))
+
+
+def train_model(config: ConfigDict) -> dict[str, Any]:
+    """Trains, or resumes `config.run_dir`, until the run finishes or is stopped. Returns what `status.json` says."""
+    require(isinstance(config, ConfigDict), "train_model needs a config; get one from load_config() or defaults()")
+    checked = schema.from_dict(config.to_dict())
+    require(checked.run_dir, "run_dir is empty; set config.run_dir to the folder that the run is to write")
+    require(checked.data.train.strip(), "data.train is empty; set config.data.train to the files to train on")
+    _show_log()
+    from jaxllama.run.launch import train
+
+    return train(checked, flags=["--config=YOUR_CONFIG.py"])
+
+
+def load_model(checkpoint: StrPath, *, dtype: str = "") -> Model:
+    """From a run directory, a Hugging Face folder or a hub name. By default in bfloat16, or float32 on a CPU."""
+    _check(dtype)
+    _show_log()
+    from jaxllama.run.loaded_model import LoadedModel
+
+    return LoadedModel(os.fspath(checkpoint), dtype)
+
+
+def export_model(
+    checkpoint: StrPath, out: StrPath, *, step: int | None = None, dtype: str = "", merge_lora: bool = False
+) -> None:
+    """Writes a Hugging Face model, or a LoRA run's PEFT adapter, to the new folder `out`, and checks it."""
+    _check(dtype)
+    _show_log()
+    from jaxllama.run.export import export
+
+    export(os.fspath(checkpoint), os.fspath(out), step, dtype, merge_lora=merge_lora)
+
+
+def _check(dtype: str) -> None:
+    require_choice("dtype", dtype or "float32", ("bfloat16", "float16", "float32"))
+
+
+def _show_log() -> None:
+    """Unless the program has given the `jaxllama` logger a handler of its own."""
+    if not console.log.handlers:
+        console.log_to(sys.stderr)

@@ -1,0 +1,127 @@
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from jaxllama import plan as command
+from jaxllama.config import loading
+from jaxllama.parallel.targets import Target
+from jaxllama.run import plan as planning
+from jaxllama.run import prepare
+from tests import support
+
+NO_DATA = ["--config.data.train="]
+
+
+def plan(preset, target, **changes):
+    flags = [*NO_DATA, *(f"--config.{key}={value}" for key, value in support.dotted(changes).items())]
+    return planning.plan(loading.load(preset, flags), flags, target=Target.parse(target))
+
+
+def test_the_command_prints_only_json(capsys):
+    assert command.main(["--config=7b", *NO_DATA, "--target=v5p-128", "--mfu=0.5", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result.items() >= {"parameters": 6_738_415_616, "steps": 238_419, "devices": 64, "fits": True}.items()
+    assert result["checkpoint_gib"] == pytest.approx(12 * result["parameters"] / 2**30)
+    flops = 6 * (result["parameters"] - 32000 * 4096) + 12 * 32 * 4096 * 2048
+    assert result["hours"] == pytest.approx(1e12 * flops / (0.5 * 64 * 459e12) / 3600, rel=1e-3)
+    assert result["gib_per_device"] == pytest.approx(sum(result["gib_by_part"].values()))
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "measured"),
+    [
+        ("1b", {"train__batch_size": 8}, 36.4),
+        ("7b", {"train__batch_size": 8, "model__num_layers": 8, "model__remat": "none"}, 43.2),
+        ("7b_lora", {"train__batch_size": 4}, 27.5),
+    ],
+)
+def test_the_estimate_is_near_the_peaks_measured_on_an_h100(preset, changes, measured):
+    estimate = plan(preset, "h100-1", train__microbatch_size=0, **changes)["gib_per_device"]
+    assert estimate == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("preset", "target", "changes"),
+    [
+        ("7b", "v5e-256", {"model__remat": "none", "train__microbatch_size": 0}),
+        ("13b", "2xv5e-64", {"mesh__data": 128}),
+        ("65b", "h100-64", {"mesh__zero_stage": 1}),
+        ("7b", "h200-1", {}),
+    ],
+)
+def test_what_is_suggested_fits(preset, target, changes, log_text):
+    refused = plan(preset, target, **changes)
+    assert not refused["fits"]
+    assert "--config.train.microbatch_size=" in log_text()
+    assert plan(preset, target, **refused["suggestion"])["fits"]
+
+
+def test_a_hopeless_run_is_told_to_use_more_devices(log_text):
+    assert plan("65b", "h100-1").items() >= {"fits": False, "suggestion": None}.items()
+    assert "use more devices" in log_text()
+
+
+def test_epochs_are_given_once_the_data_is_prepared_and_nothing_is_prepared_for_them(small, tmp_path):
+    config = small(data__cache_dir=str(tmp_path / "cache"), data__split="", train__steps=500)
+    assert "prepare" in planning.plan(config)["sources_problem"]
+    assert list(tmp_path.iterdir()) == []
+    prepare.prepare(config, workers=1)
+    (source,) = planning.plan(config)["sources"]
+    assert source["tokens"] == sum(len(text.encode()) + 1 for text in support.documents(200))
+    assert source["epochs"] == pytest.approx(500 * 8 * 16 / source["tokens"], rel=0.01)
+
+
+def test_data_that_does_not_answer_does_not_hold_up_the_plan(small, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(planning, "_DATA_SECONDS", 0.01)
+    monkeypatch.setattr(planning, "_sources", lambda *arguments: released.wait())
+    assert "slow to open" in planning.plan(small())["sources_problem"]
+    released.set()
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        (["--target=2xv5e-16"], "set mesh.data=2"),
+        (["--target=h100-8", "--compile"], "needs a TPU target"),
+        (["--target=v5e-24", "--compile"], "needs 4, 8, 16"),
+        (["--target=h100-8", "--mfu=40"], "such as 0.4"),
+    ],
+)
+def test_an_impossible_request_is_refused(capsys, flags, advice):
+    assert command.main(["--config=tiny", *NO_DATA, *flags]) == 2
+    assert advice in capsys.readouterr().err
+
+
+def compiled(*flags):
+    arguments = [sys.executable, "-m", "jaxllama.plan", "--config=125m", *NO_DATA, "--compile", "--json", *flags]
+    done = subprocess.run(arguments, capture_output=True, text=True, cwd=support.ROOT)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), done.stderr
+
+
+needs_libtpu = pytest.mark.skipif(os.uname()[::4] != ("Linux", "x86_64"), reason="libtpu is built for x86 Linux only")
+
+
+@pytest.mark.slow
+@needs_libtpu
+def test_the_real_step_compiles_for_two_tpu_slices_with_every_axis():
+    mesh = {"mesh.data": 2, "mesh.pipeline": 2, "mesh.tensor": 2, "mesh.zero_stage": 1, "optimizer.offload": True}
+    small = {"model.num_layers": 2, "train.batch_size": 16, "train.microbatch_size": 2, "data.mask_documents": True}
+    result, log = compiled("--target=2xv5e-8", *(f"--config.{key}={value}" for key, value in (mesh | small).items()))
+    assert "attention splash" in log
+    assert result["compiled"] and result["fits"]
+    assert result["gib_by_part"]["weights"] < result["gib_per_device"] < 2
+
+
+@pytest.mark.slow
+@needs_libtpu
+def test_the_compilers_refusal_becomes_a_figure_and_a_suggestion():
+    flags = ["--config.model.num_layers=2", "--config.train.batch_size=1024", "--config.train.microbatch_size=0"]
+    result, _ = compiled("--target=v5e-4", *flags)
+    assert result["gib_per_device"] > result["gib_limit"] and not result["fits"]
+    assert result["suggestion"]["train.microbatch_size"] < 256

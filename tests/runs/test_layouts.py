@@ -1,0 +1,25 @@
+"""One run, moved to another layout at every checkpoint."""
+
+import pytest
+
+from tests.support import column, lines, train
+
+pytestmark = pytest.mark.slow
+
+LAYOUTS = [
+    (8, {"mesh__pipeline": 2, "mesh__tensor": 2, "mesh__zero_stage": 1, "train__microbatch_size": 2}),
+    (4, {"mesh__zero_stage": 2, "optimizer__offload": True}),
+    (1, {}),
+    (4, {"mesh__pipeline": 2, "mesh__data": 2, "mesh__pipeline_microbatches": 3}),
+]
+
+
+def test_a_checkpoint_moves_between_any_two_layouts(small):
+    recipe = {"eval__prompts": ["the llama", "a"], "eval__every_steps": 2}
+    unbroken = train(small("unbroken", **recipe))
+    for devices, layout in LAYOUTS:
+        run = train(small(stop__every_steps=2, **recipe, **layout), devices)
+    for key in ("loss", "grad_norm"):
+        assert column(run, key) == pytest.approx(column(unbroken, key), rel=1e-4)
+    assert column(run, kind="eval") == pytest.approx(column(unbroken, kind="eval"), rel=1e-4)
+    assert lines(run, "sample") == lines(unbroken, "sample") != []
