@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from ml_collections import ConfigDict
 
-from jaxllama.common import console
+from jaxllama.common import console, noise
+from jaxllama.common.dtypes import DTYPES
 from jaxllama.common.errors import require, require_choice
 from jaxllama.config import loading, schema
 
@@ -70,21 +71,28 @@ def load_model(checkpoint: StrPath, *, dtype: str = "") -> Model:
 
 
 def export_model(
-    checkpoint: StrPath, out: StrPath, *, step: int | None = None, dtype: str = "", merge_lora: bool = False
+    checkpoint: StrPath,
+    out: StrPath,
+    *,
+    step: int | None = None,
+    dtype: str = "",
+    merge_lora: bool = False,
+    skip_logits: bool = False,
 ) -> None:
     """Writes a Hugging Face model, or a LoRA run's PEFT adapter, to the new folder `out`, and checks it."""
     _check(dtype)
     _show_log()
     from jaxllama.run.export import export
 
-    export(os.fspath(checkpoint), os.fspath(out), step, dtype, merge_lora=merge_lora)
+    export(os.fspath(checkpoint), os.fspath(out), step, dtype, merge_lora=merge_lora, check_logits=not skip_logits)
 
 
 def _check(dtype: str) -> None:
-    require_choice("dtype", dtype or "float32", ("bfloat16", "float16", "float32"))
+    require_choice("dtype", dtype or "float32", DTYPES)
 
 
 def _show_log() -> None:
     """Unless the program has given the `jaxllama` logger a handler of its own."""
     if not console.log.handlers:
         console.log_to(sys.stderr)
+    noise.hide_orbax_log()

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import sys
 import pytest
 
 from jaxllama import benchmark, train
+from jaxllama.data.tokenizers import loading
 from jaxllama.run import inputs
 from tests import support
 
@@ -53,3 +55,17 @@ def test_benchmark_prints_only_json_and_runs_the_step_that_train_runs(capsys, mo
     assert result["tokens_per_second"] * result["step_ms"] / 1000 == pytest.approx(8 * 16)
     assert (result["device"], result["mfu"]) == ("cpu", None)
     assert len(steps) >= 5
+
+
+def test_a_hub_name_works_in_a_new_process(tmp_path, corpus):
+    """Other tests have imported the hub's submodules by now, which hides a lazy import that is missing."""
+    repository = tmp_path / "hub" / "models--some--tokenizer"
+    (snapshot := repository / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("0" * 40)
+    loading.load("bytes").to_hugging_face().save(str(snapshot / "tokenizer.json"))
+    keys = {"data.tokenizer": "some/tokenizer", "data.add_eos": False, "data.train": corpus, "data.cache_dir": tmp_path}
+    flags = ["--config=tiny", *(f"--config.{key}={value}" for key, value in keys.items())]
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
+    done = subprocess.run([sys.executable, "-m", "jaxllama.prepare", *flags], capture_output=True, text=True, env=env)
+    assert (done.returncode, done.stderr) == (0, "")

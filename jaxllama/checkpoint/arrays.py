@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,20 +9,16 @@ import jax
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 
-from jaxllama.checkpoint import fingerprint, noise
+from jaxllama.checkpoint import fingerprint
+from jaxllama.checkpoint.faults import unreadable
 from jaxllama.checkpoint.folders import Damaged
-from jaxllama.common.errors import RunError, require
+from jaxllama.common.errors import require
 from jaxllama.parallel import offload, processes
 
 Groups = Mapping[str, Mapping[str, Any]]  # arrays by group and name
 
 # Small enough to write in parallel and to read a layer at a time.
 _CHUNK_BYTES = 32 * 2**20
-# The machine's or the network's trouble, for which a good checkpoint must not be given up.
-_NOT_DAMAGE = re.compile(
-    "^(Memory|Permission|Timeout|Connection\\w*|JaxRuntime|Http|Client\\w*)Error|Input/output error|"
-    "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED"
-)
 
 
 def _chunking(key: Any, array: jax.Array) -> Any:
@@ -45,7 +40,6 @@ def reserve_host_memory(abstract: Groups) -> None:
 
 def start_writing(path: str, groups: Groups, metadata: dict[str, Any]) -> Any:
     """Returns once the arrays are off the devices. The response's `result()` waits for the rest."""
-    noise.hide()
     context = ocp.Context()
     context.array.saving.use_compression = False  # weights shrink by under a tenth, at the price of many cores
     # Orbax means this to be the default, but its v1 API drops it, and the copy then takes twenty times as long.
@@ -71,15 +65,11 @@ def read(path: str, abstract: Groups, recorded: Groups) -> Groups:
     context.multiprocessing.active_processes = {jax.process_index()}
     context.multiprocessing.primary_host = None
     problem = ""
-    noise.hide()
     try:
         with context:
             groups = ocp.load_checkpointables(path, dict(abstract))
     except Exception as error:  # Orbax reports a truncated file in many ways
-        cause = first_cause(error)
-        if _NOT_DAMAGE.search(cause):
-            raise RunError(f"cannot load {path} now ({cause}); it is left as it is, so try again") from error
-        problem = f"it cannot be read ({cause})"
+        problem = f"it {unreadable(path, error)}"
     if problem := next(filter(None, processes.gather(problem)), ""):
         gc.collect()  # what was read so far takes device memory, which the next attempt needs
         raise Damaged(problem)
@@ -88,10 +78,3 @@ def read(path: str, abstract: Groups, recorded: Groups) -> Groups:
             if found["checksum"] != recorded[group][name]["checksum"]:
                 raise Damaged(f"the {group} array {name} does not match its checksum")
     return groups
-
-
-def first_cause(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    message = " ".join(str(error).split()).partition(" [")[0]  # TensorStore appends its whole spec in brackets
-    return f"{type(error).__name__}: {message[:400]}"

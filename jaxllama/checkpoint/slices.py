@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorstore
 
-from jaxllama.checkpoint.arrays import first_cause
+from jaxllama.checkpoint.faults import unreadable
 from jaxllama.checkpoint.fingerprint import checksum
 from jaxllama.checkpoint.folders import Damaged
 from jaxllama.common import paths
@@ -22,13 +22,13 @@ class StoredArray:
     def __init__(self, path: str, group: str, name: str, recorded: dict[str, Any]) -> None:
         base = f"{path}/{group}/" if paths.is_remote(path) else {"driver": "file", "path": f"{path}/{group}/"}
         self._spec = {"driver": "zarr3", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
-        self._label, self._recorded = f"the {group} array {name}", recorded
+        self._path, self._label, self._recorded = path, f"the {group} array {name}", recorded
 
     def read(self, index: tuple[Any, ...]) -> np.ndarray:
         try:
             return tensorstore.open(self._spec, read=True).result()[index].read().result()
         except (ValueError, IndexError) as error:
-            raise Damaged(f"{self._label} cannot be read ({first_cause(error)})") from error
+            raise Damaged(f"{self._label} {unreadable(self._path, error)}") from error
 
     def verify(self) -> None:
         length, *rest = self._recorded["shape"]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from jaxllama.checkpoint import arrays, fingerprint, folders
+from jaxllama.checkpoint import arrays, faults, fingerprint, folders
 from jaxllama.checkpoint.folders import StepFolders
 from jaxllama.checkpoint.settings import CheckpointSettings
 from jaxllama.common.console import log, tolerated
@@ -58,7 +58,7 @@ class Writer:
             with contextlib.suppress(OSError):  # on a full disk, this makes room to report it
                 self._folders.remove_unfinished()
         return RunError(
-            f"cannot save step {step} to {self._folders.root} ({arrays.first_cause(error)}). Earlier checkpoints are "
+            f"cannot save step {step} to {self._folders.root} ({faults.first_cause(error)}). Earlier checkpoints are "
             "untouched; make room or repair the storage, then run the same command again."
         )
 

@@ -10,7 +10,9 @@ from typing import Any
 
 import absl.logging
 
+from jaxllama.common import noise
 from jaxllama.common.console import log_to
+from jaxllama.common.dtypes import DTYPES
 from jaxllama.common.errors import RunError, UserError
 
 
@@ -26,8 +28,10 @@ def parser(name: str, help_text: str | None) -> argparse.ArgumentParser:
 def add_checkpoint_flags(
     parser: argparse.ArgumentParser, default: str = "float32 on a CPU, and bfloat16 elsewhere"
 ) -> None:
-    parser.add_argument("--checkpoint", required=True, help="a run directory, a Hugging Face folder or a hub name")
-    parser.add_argument("--dtype", default="", choices=("bfloat16", "float16", "float32"), help=f"default: {default}")
+    parser.add_argument(
+        "--checkpoint", required=True, help="RUN_DIR or RUN_DIR@STEP, a Hugging Face folder or a hub name"
+    )
+    parser.add_argument("--dtype", default="", choices=DTYPES, help=f"default: {default}")
 
 
 def run(action: Callable[[], Any], *, as_json: bool = False) -> int:
@@ -38,6 +42,7 @@ def run(action: Callable[[], Any], *, as_json: bool = False) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # Orbax logs a traceback for each error that it also raises, and we explain those.
     absl.logging.set_verbosity(absl.logging.FATAL)
+    noise.hide()
     try:
         result = action()
     except KeyboardInterrupt:

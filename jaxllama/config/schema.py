@@ -37,6 +37,10 @@ class Config:
     log: LogSettings = field(default_factory=LogSettings)
     distributed: DistributedSettings = field(default_factory=DistributedSettings)
 
+    @property
+    def parent_run_dir(self) -> str:
+        return self.fork_from.rpartition("@")[0]
+
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**32, f"seed={self.seed} is out of range; use 0 to {2**32 - 1}")
         require(

@@ -12,8 +12,9 @@ from typing import Any
 from jaxllama.common import paths
 from jaxllama.common.errors import RunError, UserError, require
 
-# What object stores and web servers call the field that changes when a file does.
-_VERSION_FIELDS = ("mtime", "generation", "ETag", "etag", "LastModified", "blob_id", "Last-Modified", "Content-MD5")
+# What object stores and web servers call the field that changes when a file does. Times come last, since a bucket
+# moves them for a new storage class too. The first one found is part of a token store's key, so the order is fixed.
+_VERSION_FIELDS = ("generation", "ETag", "etag", "blob_id", "Content-MD5", "mtime", "LastModified", "Last-Modified")
 
 
 @dataclass(frozen=True)

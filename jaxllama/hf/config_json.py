@@ -50,7 +50,7 @@ def to_hugging_face(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
         "attention_bias": False,
         "mlp_bias": False,
         "rope_scaling": _rope_scaling(scaling),
-        "max_position_embeddings": max(seq_len, reach),
+        "max_position_embeddings": reach if scaling and seq_len <= scaling.original_length < reach else seq_len,
     }
 
 

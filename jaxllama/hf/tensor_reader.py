@@ -1,6 +1,5 @@
 """Reads parts of tensors from safetensors files, or from torch's own, without loading any file whole."""
 
-import glob
 import os
 from collections.abc import Callable
 from typing import Any
@@ -81,6 +80,6 @@ def _weight_files(folder: str) -> list[str]:
             listed = paths.read_json(index).get("weight_map")
             require(listed, f"{index} has no weight_map; copy or download the model again")
             return [f"{folder}/{os.path.basename(file)}" for file in sorted(set(listed.values()))]
-    adapter = glob.glob(f"{glob.escape(folder)}/adapter_model.safetensors")
-    require(adapter, f"{folder} has no model.safetensors or pytorch_model.bin; check the path")
-    return adapter
+    adapter = f"{folder}/adapter_model.safetensors"
+    require(os.path.exists(adapter), f"{folder} has no model.safetensors or pytorch_model.bin; check the path")
+    return [adapter]

@@ -21,6 +21,7 @@ def claim_gpu_memory() -> None:
 def cache_compilations(cache_dir: str) -> None:
     """Keeps compiled programs for the next launch, unless the user has chosen a place for them."""
     if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", f"{cache_dir}/compiled")
+        is_usable = not paths.is_remote(cache_dir) or cache_dir.startswith("gs://")  # JAX opens no other kind of URL
+        jax.config.update("jax_compilation_cache_dir", f"{cache_dir if is_usable else paths.user_cache()}/compiled")
     if paths.is_remote(jax.config.jax_compilation_cache_dir):  # type: ignore[attr-defined]
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # XLA's own caches cannot open a URL

@@ -27,7 +27,8 @@ from jaxllama.data.sources import Source
 from jaxllama.data.spans import Span
 from jaxllama.data.tokenizers import loading
 from jaxllama.parallel import chips, processes
-from jaxllama.run import assembly, origin
+from jaxllama.run import assembly
+from jaxllama.run.adoption import adopt
 from jaxllama.training import memory, wandb_writer
 from jaxllama.training.accumulation import sum_over_passes, working_copy
 from jaxllama.training.engine import Engine
@@ -50,7 +51,7 @@ def benchmark(
 ) -> dict[str, Any]:
     wandb_writer.check_installed(config.log.wandb_project)
     # Random weights take as long as real ones, so only the shape of init_from is read.
-    config = origin.adopt(assembly.start_runtime(config), flags, resuming=False)
+    config = adopt(assembly.start_runtime(config), flags, resuming=False)
     vocab_size = assembly.stated_vocab_size(config) or loading.load(config.data.tokenizer).vocab_size
     config = assembly.with_vocab_size(config, vocab_size)
     engine = assembly.fitting_engine(config, devices)

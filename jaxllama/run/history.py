@@ -124,6 +124,9 @@ class History:
 
     def restore(self, config: Config, engine: Engine) -> TrainState:
         if self.record is None:
+            if config.init_from:  # a live run may save again while the hosts look at it
+                exact_name = processes.on_leader(lambda: describe(config.init_from).exact_name)
+                config = dataclasses.replace(config, init_from=exact_name)
             state = _first_state(config, engine)
         else:
             state = self._restore(config, engine)._replace(

@@ -16,6 +16,7 @@ from jaxllama.config.schema import Config
 from jaxllama.data import summary
 from jaxllama.parallel import processes
 from jaxllama.run import assembly, compatibility, inputs, origin, pretrained
+from jaxllama.run.adoption import adopt
 from jaxllama.run.directory import RunDirectory
 from jaxllama.run.history import History
 from jaxllama.run.training_run import TrainingRun
@@ -55,7 +56,7 @@ def train(
             with directory.claimed():
                 _stop_before_starting(config, directory, "kill_switch")
         else:
-            _launch(origin.adopt(config, flags), directory, devices, flags, signals, started)
+            _launch(adopt(config, flags), directory, devices, flags, signals, started)
         return processes.on_leader(directory.status)
 
 

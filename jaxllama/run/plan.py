@@ -20,7 +20,8 @@ from jaxllama.data.tokenizers import loading, training
 from jaxllama.parallel import chips, runtime
 from jaxllama.parallel.layout import Layout, check_slices
 from jaxllama.parallel.targets import Target
-from jaxllama.run import assembly, compatibility, fitting, origin, prepare
+from jaxllama.run import assembly, compatibility, fitting, prepare
+from jaxllama.run.adoption import adopt
 from jaxllama.run.benchmark import objective_like
 from jaxllama.training.engine import Engine
 from jaxllama.training.footprint import Footprint, bytes_per_device
@@ -36,7 +37,7 @@ def plan(
 ) -> dict[str, Any]:
     require(0 < mfu <= 1, f"--mfu={mfu:g} is out of range; use a share of the peak, such as 0.4")
     several_hosts = bool(target and target.device_count > 8)
-    config = with_folders(origin.adopt(config, flags), several_hosts)
+    config = with_folders(adopt(config, flags), several_hosts)
     schedule = compatibility.schedule_of(config, Position())
     end = schedule.position(schedule.last_step)
     sources = _in_background(lambda: _sources(config, end.row))

@@ -14,11 +14,11 @@ from jaxllama.data.catalog import Catalog, encoder_for
 from jaxllama.data.listing import Listing, list_sources
 from jaxllama.data.tokenizers import loading, training
 from jaxllama.data.tokenizers.base import Tokenizer
-from jaxllama.run import origin
+from jaxllama.run.adoption import adopt
 
 
 def prepare(config: Config, workers: int = 0, share: tuple[int, int] | None = None, flags: Sequence[str] = ()) -> None:
-    config = with_folders(origin.adopt(config, flags), several_hosts=share is not None)
+    config = with_folders(adopt(config, flags), several_hosts=share is not None)
     catalog = open_catalog(config)
     if not catalog.prepare(workers, share or (0, 1)):
         log.info("this shard is done; the data is ready once the others are too")
@@ -37,7 +37,7 @@ def open_catalog(config: Config) -> Catalog:
 
 
 def tokenizer_of(config: Config, listings: dict[str, Listing]) -> Tokenizer:
-    for run_dir in filter(None, (config.run_dir, config.fork_from.rpartition("@")[0])):
+    for run_dir in filter(None, (config.run_dir, config.parent_run_dir)):
         run_dir = paths.absolute(run_dir)
         if StepFolders(run_dir).steps() and paths.exists(stored := f"{run_dir}/config.json"):
             if paths.read_json(stored)["data"]["tokenizer"] == config.data.tokenizer:

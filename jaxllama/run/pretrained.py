@@ -12,8 +12,9 @@ import numpy as np
 
 from jaxllama.checkpoint.folders import Damaged, StepFolders
 from jaxllama.checkpoint.slices import StoredArray
+from jaxllama.common import hub
 from jaxllama.common.errors import UserError, require
-from jaxllama.hf import hub, names
+from jaxllama.hf import names
 from jaxllama.hf.tensor_reader import Index, TensorReader
 from jaxllama.model.blueprint import Weights, WeightSpec
 from jaxllama.run.base import base_folders
@@ -107,7 +108,9 @@ def _naming_damage(path: str) -> Iterator[None]:
     try:
         yield
     except Damaged as damage:
-        raise UserError(f"{path} is damaged: {damage}; restore it from a copy, or choose another --step") from damage
+        raise UserError(
+            f"{path} is damaged: {damage}; restore it from a copy, or name another step as RUN_DIR@STEP"
+        ) from damage
 
 
 def fetch(origin: Origin) -> str:

@@ -12,13 +12,14 @@ from jaxllama.data import datasets
 from jaxllama.data.loader import read_rows
 from jaxllama.data.mixture import Mixture
 from jaxllama.data.tokenizers.base import Tokenizer
-from jaxllama.run import assembly, origin, prepare
+from jaxllama.run import assembly, prepare
+from jaxllama.run.adoption import adopt
 from jaxllama.run.directory import RunDirectory
 from jaxllama.run.history import History
 
 
 def show_batch(config: Config, number: int, flags: Sequence[str] = ()) -> dict[str, Any]:
-    config = with_folders(origin.adopt(config, flags), several_hosts=False)
+    config = with_folders(adopt(config, flags), several_hosts=False)
     history = History(config, RunDirectory(config.run_dir))
     catalog = prepare.open_catalog(config)
     tokenizer = catalog.encoder.tokenizer

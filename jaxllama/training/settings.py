@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from jaxllama.common.dtypes import DTYPES
 from jaxllama.common.errors import UserError, require, require_at_least, require_choice
 
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
@@ -50,7 +51,7 @@ class TrainSettings:
     def __post_init__(self) -> None:
         require_at_least(0, "train", self, "steps", "samples", "tokens", "microbatch_size", "z_loss")
         require_at_least(1, "train", self, "batch_size", "max_nonfinite_steps")
-        require_choice("train.dtype", self.dtype, ("bfloat16", "float16", "float32"))
+        require_choice("train.dtype", self.dtype, DTYPES)
         start, increment, _ = self.ramp or (self.batch_size, 1, 0)
         require(
             0 < start <= self.batch_size and increment and (self.batch_size - start) % increment == 0,

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxllama.common import paths
+from jaxllama.common.console import tolerated
 from jaxllama.common.signals import Signals
 from jaxllama.parallel import processes
 from jaxllama.parallel.layout import Layout
@@ -74,4 +75,6 @@ class Stopper:
             if time.monotonic() < self._next_poll:
                 return False
             self._next_poll = time.monotonic() + _REMOTE_POLL_SECONDS
-        return kill_switch_is_set(self._settings)
+        with tolerated("the kill switch could not be looked for"):
+            return kill_switch_is_set(self._settings)
+        return False

@@ -1,5 +1,6 @@
 """Sends the lines of `metrics.jsonl` to Weights & Biases."""
 
+import functools
 import importlib.util
 import tempfile
 import uuid
@@ -21,12 +22,19 @@ def check_installed(project: str) -> None:
 def _start(project: str, name: str, config: dict[str, Any], **options: Any) -> Any:
     import wandb
 
+    start = functools.partial(
+        wandb.init, project=project, name=name, settings=wandb.Settings(console="off", quiet=True), **options
+    )
     try:
-        run = wandb.init(project=project, name=name, settings=wandb.Settings(console="off", quiet=True), **options)
+        run = start()
     except wandb.Error as error:
-        raise UserError(
-            f"log.wandb_project={project}: {error}. Run `wandb login`, set WANDB_MODE=offline, or clear the key"
-        ) from error
+        if type(error) is not wandb.errors.CommError:
+            raise UserError(
+                f"log.wandb_project={project}: {error}. Run `wandb login`, set WANDB_MODE=offline, or clear the key"
+            ) from error
+        # An outage during a restart must not end a job that has weeks to go.
+        log.warning(f"Weights & Biases cannot be reached ({error}); this launch logs offline, for `wandb sync`")
+        run = start(mode="offline")
     run.config.update(config, allow_val_change=True)
     return run
 

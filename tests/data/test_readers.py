@@ -15,7 +15,8 @@ import zstandard
 
 from jaxllama.common.errors import UserError
 from jaxllama.data import files
-from jaxllama.data.readers import delimited, formats, json_files, records, text
+from jaxllama.data.files import File
+from jaxllama.data.readers import columnar, delimited, formats, json_files, records, text
 from jaxllama.data.tokenizers import loading
 from tests.data.corpora import corpus_of, texts_of
 
@@ -276,3 +277,13 @@ def test_a_record_past_the_real_limit_is_refused_without_reading_on(tmp_path):
     os.truncate(path, 2**36)
     record = next(formats.read(files.find(str(path))[0], None, read.append))
     assert (str(record.content), sum(read) < 70 * 2**20) == (records.TOO_LARGE, True)
+
+
+def test_an_outage_while_reading_parquet_is_not_called_damage(tmp_path, monkeypatch):
+    def unreachable(*arguments):
+        raise OSError("429 Too Many Requests")
+
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a"]}), path := tmp_path / "a.parquet")
+    monkeypatch.setattr("fsspec.implementations.local.LocalFileOpener.read", unreachable)
+    with pytest.raises(UserError, match=r"429 .* check the path, the network"):
+        list(columnar.read_parquet(File(str(path), path.stat().st_size, ""), list, print))

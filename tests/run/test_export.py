@@ -61,7 +61,7 @@ def test_export_replaces_nothing(unbroken, tmp_path):
 def test_damaged_weights_are_not_exported(unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
     support.flip_a_weight(run / "checkpoints" / "8")
-    with pytest.raises(UserError, match=r"8 is damaged: the weights array head .* --step"):
+    with pytest.raises(UserError, match=r"8 is damaged: the weights array head .* RUN_DIR@STEP"):
         export(str(run), str(tmp_path / "out"))
     assert os.listdir(tmp_path) == ["run"]
 

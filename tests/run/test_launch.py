@@ -191,3 +191,12 @@ def test_a_refusal_replaces_a_status_that_a_launcher_would_restart(small):
     with pytest.raises(UserError, match="does not fit"):
         train(small(mesh__tensor=2))
     assert status(run).items() >= {"reason": "error", "step": 1, "saved_step": 1}.items()
+
+
+def test_a_failed_look_for_the_kill_switch_does_not_end_the_run(small, monkeypatch, log_text):
+    def unreachable(settings):
+        raise OSError("503")
+
+    monkeypatch.setattr("jaxllama.training.stopping.kill_switch_is_set", unreachable)
+    assert status(train(small(train__steps=3)))["state"] == "finished"
+    assert "the kill switch could not be looked for (503)" in log_text()

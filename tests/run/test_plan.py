@@ -50,7 +50,7 @@ def test_the_estimate_is_near_the_peaks_measured_on_an_h100(preset, changes, mea
         ("7b", "v5e-256", {"model__remat": "none", "train__microbatch_size": 0}),
         ("13b", "2xv5e-64", {"mesh__data": 128}),
         ("65b", "h100-64", {"mesh__zero_stage": 1}),
-        ("7b", "h200-1", {}),
+        ("7b", "h200-1", {"train__microbatch_size": 32}),
     ],
 )
 def test_what_is_suggested_fits(preset, target, changes, log_text):

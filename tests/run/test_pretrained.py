@@ -24,7 +24,9 @@ from jaxllama.hf import tensor_files, tokenizer_files
 from jaxllama.model import sampling
 from jaxllama.model.blueprint import Blueprint
 from jaxllama.model.llama import Execution
+from jaxllama.model.settings import ModelSettings
 from jaxllama.run import inference, origin, pretrained
+from jaxllama.run.adoption import adopt
 from jaxllama.run.export import export
 from jaxllama.run.loaded_model import LoadedModel
 from tests import support
@@ -142,7 +144,7 @@ def test_init_from_brings_shape_and_tokenizer_and_is_not_needed_to_resume(small,
 def test_a_flag_that_contradicts_init_from_is_refused(base, flag):
     flags = [f"--config.init_from={base}", f"--config.{flag}", f"--config.run_dir={base}/none"]
     with pytest.raises(UserError, match=f"--config.{flag} contradicts init_from"):
-        origin.adopt(loading.load("tiny", flags), flags)
+        adopt(loading.load("tiny", flags), flags)
 
 
 def test_init_from_a_run_takes_only_its_weights(small, unbroken):
@@ -334,3 +336,26 @@ def test_glu_variants_go_from_torchs_format_to_an_export_that_passes_its_logit_c
     export(str(model), str(tmp_path / "out"))
     assert_same_tensors(tmp_path / "out", base)
     assert "transformers gives our logits" in log_text()
+
+
+def test_any_step_of_a_run_can_be_named(small, unbroken):
+    run = support.train(small(init_from=f"{unbroken}@4", train__steps=1))
+    assert support.column(run, kind="eval")[0] == pytest.approx(support.column(unbroken, kind="eval")[4])
+    assert origin.describe(run).base == f"{unbroken}@4"
+    with pytest.raises(UserError, match=r"step 5 is not in .* it has 2, 4, 6, 8"):
+        origin.describe(f"{unbroken}@5")
+
+
+def test_a_config_files_tokenizer_is_kept_if_it_is_a_copy_and_is_replaced_aloud_if_not(
+    small, unbroken, tmp_path, log_text
+):
+    copy = str(shutil.copytree(unbroken / "tokenizer", tmp_path / "copy"))
+    assert adopt(small(init_from=str(unbroken), data__tokenizer=copy), ()).data.tokenizer == copy
+    assert adopt(small(init_from=str(unbroken), data__tokenizer="a/b"), ()).data.tokenizer == f"{unbroken}/tokenizer"
+    assert "takes the place of data.tokenizer=a/b" in log_text()
+
+
+@pytest.mark.parametrize(("context", "exported"), [(131072, 131072), (8192, 262144)])
+def test_a_llama_3_context_length_is_kept_if_transformers_accepts_it(context, exported):
+    settings = ModelSettings(rope_scaling="llama3 32 1 4 8192")
+    assert origin.config_json.to_hugging_face(settings, context)["max_position_embeddings"] == exported

@@ -1,11 +1,13 @@
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from jaxllama.parallel import chips
+from jaxllama.run.benchmark import benchmark
 from tests import support
 
 
@@ -31,19 +33,37 @@ def test_weight_stats_mfu_a_profile_and_a_quiet_log(small, unbroken, log_text, m
     assert "step 5/8" in log_text() and "saved step" not in log_text()
 
 
-def test_a_resumed_run_continues_one_wandb_run(small, monkeypatch, tmp_path):
+@pytest.fixture
+def wandb(monkeypatch, tmp_path):
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "BASE_URL": "http://127.0.0.1:9"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
-    for name in ("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        (tmp_path / name).mkdir()
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path / name))
     import wandb
 
+    yield wandb
+    wandb.teardown()
+
+
+def test_benchmark_logs_to_wandb_and_goes_offline_in_an_outage(small, wandb, monkeypatch, tmp_path, log_text):
+    def init(real=wandb.init, **options):
+        if options.get("mode") != "offline":
+            raise wandb.errors.CommError("timed out")
+        return real(**options)
+
+    monkeypatch.setattr(wandb, "init", init)
+    result = benchmark(small(log__wandb_project="tests"), phases=False, devices=jax.devices()[:1])
+    wandb.teardown()
+    assert repr(result["tokens_per_second"]).encode() in next(tmp_path.glob("DIR/wandb/offline-*/*.wandb")).read_bytes()
+    assert "cannot be reached (timed out)" in log_text()
+
+
+def test_a_resumed_run_continues_one_wandb_run(small, wandb):
     config = small(log__wandb_project="tests", stop__every_steps=4, eval__prompts=["the"])
-    try:
-        support.train(config)
-        run = Path(support.train(config))
-    finally:
-        wandb.teardown()
+    support.train(config)
+    run = Path(support.train(config))
+    wandb.teardown()
     files = sorted(run.glob("wandb/offline-run-*/run-*.wandb"))
     assert {path.name for path in files} == {f"run-{json.loads((run / 'wandb.json').read_text())['id']}.wandb"}
     logged = b"".join(path.read_bytes() for path in files)

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 
-from jaxllama.config import schema
+from jaxllama.config import loading
 from jaxllama.run.export import export
 from jaxllama.run.loaded_model import LoadedModel
 from tests import support
@@ -51,8 +51,9 @@ def test_lora_on_chat_data_lowers_the_held_out_loss_and_loads_in_peft(model, tmp
         **{"run_dir": tmp_path / "run", "init_from": NAME, "lora.rank": 8, "lora.dropout": 0.1},
         **{"data.train": tmp_path / "chats.jsonl", "data.objective": "chat", "data.seq_len": 64, "data.split": "90,10"},
         **{"train.steps": 8, "train.batch_size": 2, "train.dtype": "float32", "optimizer.learning_rate": 2e-3},
+        "optimizer.warmup": 0,
     }
-    run = support.train(schema.from_flat(settings))
+    run = support.train(loading.load("instruct", [f"--config.{key}={value}" for key, value in settings.items()]))
     before, after = support.column(run, kind="eval").values()
     assert after < before - 1
     export(run, str(tmp_path / "adapter"))

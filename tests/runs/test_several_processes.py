@@ -112,3 +112,14 @@ def test_hosts_wait_for_tokenizing_then_agree_on_a_ragged_evaluation_timed_saves
     alone = support.train(small("alone", stop__every_steps=3, **settings))
     assert column(launcher.run_dir, "tokens", "eval") == {0: 156, 2: 156}
     assert column(launcher.run_dir, kind="eval") == pytest.approx(column(alone, kind="eval"), rel=1e-5)
+
+
+def test_each_process_is_a_stage_that_imports_its_own_layers_for_lora(launcher, small, unbroken):
+    recipe = {"init_from": str(unbroken), "lora__rank": 2, "lora__dropout": 0.1, "train__steps": 4}
+    layout = {"mesh__pipeline": 2, "mesh__zero_stage": 1, "optimizer__offload": True, "stop__every_steps": 2}
+    for _ in range(2):
+        for process in launcher.start_all(2, devices=2, **recipe, **layout):
+            process.succeed()
+    alone = support.train(small("alone", **recipe))
+    for key in ("loss", "grad_norm"):
+        assert column(launcher.run_dir, key) == pytest.approx(column(alone, key), rel=1e-4)

@@ -57,7 +57,7 @@ def test_the_wheel_trains_resumes_and_exports(tmp_path):
 
     example = re.search(r"```python\n(.*?)```", (support.ROOT / "docs" / "python.md").read_text(), re.DOTALL)[1]
     done = run(python, "-c", example, cwd=tmp_path)
-    assert "resuming from" in done.stderr
+    assert "resuming from" in done.stderr and "absl" not in done.stderr
     assert done.stdout.startswith("finished at step 100\n")
     losses = support.column(tmp_path / "runs" / "example", kind="eval")
     assert losses[100] < losses[0] - 1.5

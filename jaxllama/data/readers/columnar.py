@@ -6,12 +6,26 @@ from typing import Any
 
 from jaxllama.common import paths
 from jaxllama.common.errors import UserError, require
-from jaxllama.data.files import File
+from jaxllama.data.files import File, reaching
 from jaxllama.data.readers.records import BadRecord, Record, Select, record_of
 from jaxllama.data.readers.streams import suffixes
 
 _BATCH_ROWS = 256
 _END_OF_STREAM = (b"\xff\xff\xff\xff\0\0\0\0", b"ARROW1")
+
+
+class _Reached:
+    """Names a fault as the file is read: later, an outage and damage would both be an OSError."""
+
+    def __init__(self, path: str, stream: Any) -> None:
+        self._path, self._stream = path, stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def read(self, size: int = -1) -> bytes:
+        with reaching(self._path):
+            return self._stream.read(size)
 
 
 @contextmanager
@@ -21,7 +35,7 @@ def _opened(file: File, kind: str) -> Iterator[Any]:
     require(not suffixes(file)[1], f"{file.path} is a compressed {kind} file, which cannot be read in parts; unpack it")
     with paths.filesystem(file.path).open(file.path, "rb") as stream:
         try:
-            yield stream
+            yield _Reached(file.path, stream)
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             raise UserError(f"{file.path} is cut short, damaged or not {kind} ({error}); copy it again") from error
 

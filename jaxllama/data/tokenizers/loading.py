@@ -5,7 +5,7 @@ import posixpath
 import re
 from typing import Any
 
-from jaxllama.common import formats, paths
+from jaxllama.common import formats, hub, paths
 from jaxllama.common.errors import UserError, require
 from jaxllama.data.tokenizers.base import Tokenizer
 from jaxllama.data.tokenizers.byte import ByteTokenizer
@@ -58,17 +58,9 @@ def _load(spec: str) -> Tokenizer:
         return _from_folder(path)
     if paths.exists(path):
         return _from_file(path)
-    is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", spec) and not spec.lower().endswith((".json", ".model"))
+    is_hub_name = hub.NAME.fullmatch(spec) and not spec.lower().endswith((".json", ".model"))
     require(is_hub_name, "there is no such file or folder")
-    import huggingface_hub
-
-    huggingface_hub.utils.disable_progress_bars()
-    try:
-        return _from_folder(huggingface_hub.snapshot_download(spec, allow_patterns=_HUB_FILES))
-    except Exception as error:
-        raise UserError(
-            f"it is no local path, and the Hugging Face hub did not give it ({type(error).__name__})"
-        ) from error
+    return _from_folder(hub.folder_of(spec, *_HUB_FILES))
 
 
 def _from_file(path: str) -> Tokenizer:

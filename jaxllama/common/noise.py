@@ -8,6 +8,8 @@ import warnings
 from types import TracebackType
 from typing import Any
 
+import absl.logging
+
 
 def _is_from_abandoned_work(trace: TracebackType | None) -> bool:
     outermost = traceback.extract_tb(trace)[:1]
@@ -29,3 +31,9 @@ def hide() -> None:
     sys.unraisablehook, sys.excepthook = on_unraisable, on_uncaught
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "coroutine '.*(serialize|read|load).*' was never awaited")
+
+
+@functools.cache
+def hide_orbax_log() -> None:
+    """For a program that is not ours, whose hooks and other logs must stay as they are."""
+    absl.logging.get_absl_logger().addFilter(lambda record: "orbax" not in record.pathname)

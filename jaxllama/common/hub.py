@@ -6,18 +6,21 @@ import re
 from jaxllama.common import paths
 from jaxllama.common.errors import UserError, require
 
+NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
 
 def folder_of(name: str, *patterns: str) -> str:
     """A local folder as it is, or the cache folder of a hub model, with the files that match."""
     if os.path.isdir(local := paths.absolute(name)):
         return local
     require(not paths.is_remote(name), f"{name} is not a run directory; copy a Hugging Face model to a local folder")
-    require(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name), f"{name} does not exist; check the path")
-    import huggingface_hub
+    require(re.fullmatch(NAME, name), f"{name} does not exist; check the path")
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
-    huggingface_hub.utils.disable_progress_bars()
+    disable_progress_bars()
     try:
-        return huggingface_hub.snapshot_download(name, allow_patterns=list(patterns))
+        return snapshot_download(name, allow_patterns=list(patterns))
     except Exception as error:
         raise UserError(
             f"{name} is no local folder, and the Hugging Face hub did not give it ({type(error).__name__}); "
