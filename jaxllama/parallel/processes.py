@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxllama.common.errors import RunError, UserError
+from jaxllama.common.outages import is_outage
 from jaxllama.common.signals import Interrupted, Signals
 from jaxllama.parallel import clusters
 from jaxllama.parallel.settings import DistributedSettings
@@ -97,21 +98,24 @@ def on_leader(action: Callable[[], Result]) -> Result:
     """Runs `action` on one process. All get its result, which must survive JSON, or its explained error."""
     if jax.process_count() == 1:
         return action()
-    outcome: list[Any] = ["", None]
+    outcome: list[Any] = ["", None, False]
     try:
         outcome[1] = action() if is_leader() else None
     except (UserError, RunError) as error:
-        outcome = ["user" if isinstance(error, UserError) else "run", str(error)]
-    failure, result = gather(outcome)[0]
+        outcome = ["user" if isinstance(error, UserError) else "run", str(error), is_outage(error)]
+    failure, result, was_outage = gather(outcome)[0]
     if failure:
-        raise (UserError if failure == "user" else RunError)(result)
+        raise (UserError if failure == "user" else RunError)(result) from (ConnectionError() if was_outage else None)
     return result
 
 
-def has_lost_a_peer(error: BaseException) -> bool:
-    signs = "Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|CANCELLED|ABORTED|[Cc]oordination service"
-    is_from_jax = isinstance(error, jax.errors.JaxRuntimeError)
-    return is_from_jax and jax.distributed.is_initialized() and bool(re.search(signs, str(error)))
+def has_lost_a_peer(error: BaseException | None) -> bool:
+    """Orbax and our own errors wrap JAX's, so this looks at the causes too."""
+    if error is None or not jax.distributed.is_initialized():
+        return False
+    signs = "Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|CANCELLED|ABORTED|[Cc]oordination service|Barrier failed"
+    is_sign = isinstance(error, jax.errors.JaxRuntimeError | TimeoutError) and re.search(signs, str(error))
+    return bool(is_sign) or has_lost_a_peer(error.__cause__)
 
 
 @contextlib.contextmanager

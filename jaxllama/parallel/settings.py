@@ -1,7 +1,7 @@
 """The `mesh` and `distributed` sections of the config."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxllama.common.errors import require, require_at_least
 
@@ -39,6 +39,16 @@ class MeshSettings:
             f"device(s); the sizes must multiply to {device_count}, so choose from {divisors(device_count)}",
         )
         return resolved
+
+    def for_width(self, width: int, device_count: int) -> "MeshSettings":
+        """An open `fsdp` takes as much as divides the model's width, and leaves the rest to `data`.
+
+        On three nodes, say, 24 would divide no weight, and every device would hold them all.
+        """
+        if self.fsdp != -1:
+            return self
+        rest = self.sizes(device_count)["fsdp"]
+        return replace(self, fsdp=math.gcd(rest, width), data=self.data * rest // math.gcd(rest, width))
 
 
 def divisors(number: int) -> str:

@@ -79,6 +79,13 @@ def engine_on(layout: Layout, config: Config) -> Engine:
 
 
 def fitting_engine(config: Config, devices: Sequence[jax.Device] | None) -> Engine:
-    engine = engine_on(Layout.create(config.mesh, devices or jax.devices()), config)
+    devices = devices or jax.devices()
+    engine = engine_on(Layout.create(config.mesh.for_width(config.model.hidden_size, len(devices)), devices), config)
     memory.check_state_fits(engine)
     return engine
+
+
+def announce(engine: Engine) -> None:
+    console.log.info(engine.describe())
+    for waste in engine.wastes():
+        console.log.warning(waste)

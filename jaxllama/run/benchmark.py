@@ -55,7 +55,7 @@ def benchmark(
     vocab_size = assembly.stated_vocab_size(config) or loading.load(config.data.tokenizer).vocab_size
     config = assembly.with_vocab_size(config, vocab_size)
     engine = assembly.fitting_engine(config, devices)
-    log.info(engine.describe())
+    assembly.announce(engine)
     corpus, batch_size = SyntheticCorpus(vocab_size, eos_id=vocab_size - 1), config.train.batch_size
     objective = objective_like(config.data, eos_id=vocab_size - 1)
     rows = Mixture(

@@ -12,6 +12,7 @@ from typing import Any
 from jaxllama.checkpoint.folders import StepFolders
 from jaxllama.common import formats, paths
 from jaxllama.common.errors import RunError, UserError, require
+from jaxllama.common.outages import is_outage
 from jaxllama.config import schema
 from jaxllama.config.schema import Config
 from jaxllama.parallel import processes
@@ -64,7 +65,8 @@ class RunDirectory:
             check_config_version(self.path)
             self.lease.acquire()
         except OSError as error:
-            raise UserError(f"cannot write to run_dir={self.path} ({error}); make room or choose another") from error
+            kind = RunError if is_outage(error) else UserError
+            raise kind(f"cannot write to run_dir={self.path} ({error}); make room or choose another") from error
         return self.lease.token
 
     def _sees_lease(self) -> bool:

@@ -39,8 +39,9 @@ def _layouts(engine: Engine, slices: int) -> Iterator[Layout]:
     count = own.mesh.size
     powers = [2**exponent for exponent in range(count.bit_length())]
     meshes = [own.settings] + [
-        dataclasses.replace(own.settings, data=slices, fsdp=-1, tensor=tensor, pipeline=pipeline, zero_stage=3)
+        dataclasses.replace(own.settings, data=slices, fsdp=-1, tensor=tensor, pipeline=pipeline, zero_stage=stage)
         for pipeline in powers
+        for stage in ((1, 3) if pipeline > 1 else (3,))  # a pipeline under ZeRO 3 gathers weights at every tick
         for tensor in powers
         if tensor <= _LARGEST_TENSOR
     ]
@@ -50,9 +51,10 @@ def _layouts(engine: Engine, slices: int) -> Iterator[Layout]:
 
 
 def _possible(engine: Engine, mesh: MeshSettings) -> Layout | None:
+    model, count = engine.blueprint.settings, engine.layout.mesh.size
     try:
-        layout = Layout.imagine(mesh, engine.layout.mesh.size, engine.layout.device)
-        check_mesh(engine.blueprint.settings, layout)
+        layout = Layout.imagine(mesh.for_width(model.hidden_size, count), count, engine.layout.device)
+        check_mesh(model, layout)
     except UserError:
         return None
     return layout

@@ -54,7 +54,8 @@ def load(
 ) -> tuple[Runner, Weights]:
     runtime.claim_gpu_memory()
     runtime.cache_compilations(paths.user_cache())
-    layout = Layout.create(MeshSettings(), devices or jax.devices())
+    devices = devices or jax.devices()
+    layout = Layout.create(MeshSettings().for_width(model_of(source).hidden_size, len(devices)), devices)
     dtype = dtype or ("float32" if layout.device.platform == "cpu" else "bfloat16")
     # Adapters stay apart, as in training: merged into half precision, their smaller changes would be rounded away.
     lora = source.run_config.lora if source.run_config else LoraSettings()

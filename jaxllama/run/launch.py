@@ -11,6 +11,7 @@ import jax
 
 from jaxllama.common.console import log
 from jaxllama.common.errors import Diverged, RunError, UserError, require
+from jaxllama.common.outages import is_outage
 from jaxllama.common.signals import Interrupted, Signals
 from jaxllama.config.schema import Config
 from jaxllama.data import summary
@@ -110,7 +111,7 @@ def _set_up(
     config = assembly.with_vocab_size(config, encoder.tokenizer.vocab_size)
     history.check(config)
     engine = assembly.fitting_engine(config, devices)
-    log.info(engine.describe())
+    assembly.announce(engine)
     data = inputs.open_datasets(config, catalog, flags)
     course = history.course(config, data.train)
     if _says_finished(config, history, directory):
@@ -176,14 +177,17 @@ def _reporting_failure(directory: RunDirectory) -> Iterator[None]:
         message = f"the run diverged: {error}. {remedy}, with a lower optimizer.learning_rate or other data."
         directory.report_early_end("failed", "diverged", message)
         raise Diverged(message) from None
-    except OSError as error:
-        message = f"a storage fault ended the run ({error}); make room or repair it, then run the same command again"
-        directory.report_early_end("failed", "error", message)
-        raise RunError(message) from error
     except Exception as error:
-        explained = isinstance(error, UserError | RunError)
+        # These two record no reason, so that launchers start the run again, as they do after a kill.
         if processes.has_lost_a_peer(error):  # a preemption, or an error that its own host has recorded
             raise RunError(f"contact with another host was lost ({error}); the same command resumes") from error
+        if is_outage(error) and (directory.has_begun or directory.saved_step):
+            raise RunError(f"a server or the network is down ({error}); the same command resumes") from error
+        if isinstance(error, OSError):
+            message = f"a storage fault ended the run ({error}); make room or repair it, then run the command again"
+            directory.report_early_end("failed", "error", message)
+            raise RunError(message) from error
+        explained = isinstance(error, UserError | RunError)
         directory.report_early_end("failed", "error", str(error) if explained else f"{type(error).__name__}: {error}")
         raise
 

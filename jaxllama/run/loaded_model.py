@@ -17,7 +17,7 @@ from jaxllama.training.samples import Sampler, padded_length
 
 def _logits(blueprint: Blueprint, weights: Weights, tokens_BT: jax.Array) -> jax.Array:
     model = blueprint.assemble(weights)
-    return matmul(model(tokens_BT)[0], model.head_VD.T)
+    return matmul(model(tokens_BT)[0].astype(np.float32), model.head_VD.T)
 
 
 class LoadedModel:
@@ -30,6 +30,7 @@ class LoadedModel:
         self._samplers: dict[Sampling, Sampler] = {}
 
     def encode(self, text: str) -> list[int]:
+        require(isinstance(text, str), f"the text is a {type(text).__name__}; give one string at a time")
         return self._encoder.prompt_ids(text)
 
     def decode(self, ids: Sequence[int]) -> str:

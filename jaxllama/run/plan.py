@@ -18,7 +18,7 @@ from jaxllama.data.catalog import Catalog, encoder_for
 from jaxllama.data.listing import list_sources
 from jaxllama.data.tokenizers import loading, training
 from jaxllama.parallel import chips, runtime
-from jaxllama.parallel.layout import Layout, check_slices
+from jaxllama.parallel.layout import Layout
 from jaxllama.parallel.targets import Target
 from jaxllama.run import assembly, compatibility, fitting, prepare
 from jaxllama.run.adoption import adopt
@@ -74,18 +74,17 @@ def plan(
         # Where the compiler has needed more than the estimate, it will for similar settings too.
         room = fitting.SAFE_SHARE * limit * min(1, estimate / needed)
         result["suggestion"] = fitting.find(config, engine, target.slices if target else 1, room)
-    log.info(f"{engine.describe()}\n{_as_text(result)}")
+    assembly.announce(engine)
+    log.info(_as_text(result))
     return result
 
 
 def _layout(config: Config, target: Target | None, compiled: bool) -> Layout:
-    if target is None:
-        runtime.claim_gpu_memory()
-        return Layout.create(config.mesh, jax.devices())
-    if compiled:
-        return Layout.create(config.mesh, target.compile_only_devices(), target.chip)
-    check_slices(config.mesh.sizes(target.device_count), target.slices)
-    return Layout.imagine(config.mesh, target.device_count, target.chip)
+    width = config.model.hidden_size
+    if target:
+        return Layout.for_target(config.mesh, width, target, to_compile=compiled)
+    runtime.claim_gpu_memory()
+    return Layout.create(config.mesh.for_width(width, jax.device_count()), jax.devices())
 
 
 def _compiled_bytes(config: Config, engine: Engine) -> float:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -163,6 +163,20 @@ class Engine(Runner):
             f"as {self.layout}; "
             f"each step is {passes} pass(es) of {rows} rows x {self.seq_len} tokens"
         )
+
+    def wastes(self) -> Iterator[str]:
+        """What works, but leaves much of the hardware unused."""
+        width, fsdp = self.blueprint.settings.hidden_size, self.layout.mesh.shape["fsdp"]
+        if width % fsdp:
+            yield (
+                f"mesh.fsdp={fsdp} does not divide model.hidden_size={width}, so weights may be copied and not split; "
+                f"use one of {divisors(math.gcd(width, fsdp))}, and give the rest to mesh.data"
+            )
+        if (padding := 1 - self._batch_size / math.prod(self.batch_shape)) > 0.1:
+            yield (
+                f"{padding:.0%} of each step is padding; make train.batch_size a multiple of "
+                f"{self.batch_shape[1]}, or put more of the devices on mesh.tensor"
+            )
 
 
 def check_mesh(model: ModelSettings, layout: Layout) -> None:

@@ -1,5 +1,6 @@
 """Estimates a device's memory at the peak of a step, from shapes alone."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -70,10 +71,11 @@ class Footprint:
             stored, working = self._elements(name, layout.storage), self._elements(name, layout.working_copy)
             if working > stored or (itemsize < 4 and name in blueprint.trained):
                 total += itemsize * working
-            if layout.settings.zero_stage == 3 and self._size("fsdp") > 1:
+            whole = self._elements(name, functools.partial(layout.storage, over_fsdp=False))
+            if whole > working:
                 # A table is gathered whole, and layers two at a time: one in use and one on its way.
                 share = 2 * self._size("pipeline") / spec.shape[0] if spec.axes[0] == "layers" else 1
-                total += itemsize * working * self._size("fsdp") * share
+                total += itemsize * whole * share
         return total
 
     def _gradients(self) -> tuple[float, float]:

@@ -35,8 +35,8 @@ def check_state_fits(engine: Engine) -> None:
         f"the weights, optimizer moments and gradients of {engine.blueprint.parameter_count:,} parameters need "
         f"{size(needed)} per device before any activations, but each of the {mesh.size} "
         f"{engine.layout.device.device_kind} device(s) has {size(limit)}. {remedy}: fsdp x tensor x pipeline is "
-        f"{shards} and must be at least {enough}. Or choose a smaller model (model.num_layers, model.hidden_size). "
-        "`jaxllama plan`, with the same flags, looks for settings that fit."
+        f"{shards} and must be at least {enough}, with an fsdp that divides model.hidden_size. "
+        "Or choose a smaller model. `jaxllama plan`, with the same flags, looks for settings that fit."
     )
 
 

@@ -19,12 +19,13 @@ from jaxllama.common.console import log, printable
 from jaxllama.common.errors import RunError, UserError, require
 from jaxllama.config import loading
 from jaxllama.config.schema import Config
+from jaxllama.parallel.targets import Target
 from jaxllama.run import compatibility
 from jaxllama.training.schedule import Position
 from launch import outcome
 from launch.outcome import Outcome
 from launch.tpu import job as jobs
-from launch.tpu import supervisor
+from launch.tpu import preflight, supervisor
 from launch.tpu.pod import ROUTES, Pod, Report
 from launch.tpu.request import CAPACITIES, Request
 
@@ -110,7 +111,10 @@ def _run(pod: Pod, arguments: argparse.Namespace, overrides: Sequence[str]) -> N
         f"add --config.mesh.data={request.slices}",
     )
     job = jobs.pack(config, arguments.config, overrides, arguments.env)
+    target = Target.parse(f"{request.slices}x{request.accelerator_type}")
     if arguments.dry_run:
+        if not config.init_from:
+            preflight.check_model(config, target)
         _print_commands(pod, request, job, arguments.keep)
         return
     with _own_folder(pod) as folder:
@@ -120,11 +124,13 @@ def _run(pod: Pod, arguments: argparse.Namespace, overrides: Sequence[str]) -> N
             raise UserError(
                 f"cannot read run_dir={config.run_dir} ({error}); run `gcloud auth application-default login`"
             ) from error
+        preflight.check_with_data(config, target, [f"--config={arguments.config}", *overrides])
         try:
             log.info(supervisor.Supervisor(pod, request, job, config, folder, arguments.keep).run())
         except KeyboardInterrupt:
             raise RunError(
-                f"interrupted, but {pod.name} and its training go on; run the same command again, `stop` or `delete`"
+                f"interrupted, but {pod.name} remains. If it is training, it goes on; if it is in the queue, it "
+                "will start, idle and be paid for without limit. Run the same command again, `stop` or `delete`"
             ) from None
 
 

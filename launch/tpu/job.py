@@ -44,6 +44,7 @@ class Job:
     @property
     def digest(self) -> str:
         hashes = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
+        hashes.pop("README.md", None)  # installing needs it, but a change to it is no reason to stop a run
         return hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()[:16]
 
     @property

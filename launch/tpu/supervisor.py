@@ -46,7 +46,7 @@ class Supervisor:
         self._forget_pod()
 
     def _forget_pod(self) -> None:
-        self._exists = self._is_claimed = self._was_charged = False
+        self._exists = self._is_claimed = self._was_charged = self._has_waited = False
         self._attempt = ""
         self._silent_rounds = self._uneven_rounds = 0
 
@@ -186,6 +186,9 @@ class Supervisor:
         if any(report.running for report in reports):
             self._watch(reports)
             return None
+        if self._attempt and not self._has_waited and any(report.code == Outcome.FAILED for report in reports):
+            self._has_waited = True  # a preemption can look like an error, a minute before the API tells of it
+            return None
         if self._attempt:  # the next one waits a round, in which a preemption can show
             return self._conclude_attempt([report.code for report in reports if report.attempt == self._attempt])
         return self._reason_not_to_start() or self._start(reports)
@@ -239,7 +242,9 @@ class Supervisor:
         self._status = outcome.read_status(self._config)  # it may have been written since this round began
         refused = Outcome.BAD_INPUT in codes
         verdict = outcome.judge(self._config, self._before, self._status, 2 if refused else None)
-        attempt, self._attempt = self._attempt, ""
+        if preempted and verdict == Outcome.FAILED and self._status.reason == "error":
+            verdict = Outcome.CRASHED_IN_VAIN  # the last hosts standing fail in many ways; a real error will come again
+        attempt, self._attempt, self._has_waited = self._attempt, "", False
         status = f"the run is {self._status}" if self._status != self._before else "it wrote no status"
         if refused:
             return Ending(verdict, "the hosts refused the config or its input; mend what their logs name above")

@@ -13,7 +13,7 @@ from jaxllama.data.indexed import index_bytes
 from jaxllama.data.objectives import Causal, DocumentMarks, Packed, Prefix
 from jaxllama.data.readers.records import BadRecord
 from jaxllama.data.tokenizers import loading
-from jaxllama.kernels.attention import Pattern, _visible
+from jaxllama.kernels.plain_attention import Pattern
 from tests import support
 from tests.data.corpora import build, corpus_of, ids_by_document
 

@@ -275,3 +275,11 @@ def test_a_delete_by_hand_that_passes_through_suspension_is_obeyed(training):
     training.cloud.now = "WITHDRAWN"
     with pytest.raises(RunError, match="not created again"):
         training.rounds()
+
+
+@pytest.mark.parametrize("rounds_until_the_api_tells", [0, 1])
+def test_an_error_that_comes_with_a_preemption_is_put_down_to_it(training, rounds_until_the_api_tells):
+    training.end_attempt(Outcome.FAILED, "failed", "error", 2)
+    training.rounds(rounds_until_the_api_tells)
+    training.cloud.now = "LOST"
+    assert training.rounds() == "" and training.counts() == (2, 2, 1)

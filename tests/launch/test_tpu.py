@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -69,12 +70,20 @@ def test_a_dry_run_prints_the_commands_and_calls_nothing(world, capsys, flags, e
         ("--config.run_dir=runs/a", "lost with the pod"),
         ("--config.train.stepz=1", "did you mean train.steps"),
         ("--config.train.steps=0", "train.tokens"),
+        ("--config.mesh.tensor=4", "use one of 1, 2"),
+        ("--config.model.hidden_size=131072", "before any activations"),
         ("--env=NOT_SET_HERE", "export it"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_paid_for(world, capsys, flag, message):
     assert tpu.main([*RUN, "--dry_run", flag]) == 2
     assert message in capsys.readouterr().err and not world.calls()
+
+
+def test_a_large_corpus_that_is_not_prepared_is_refused_before_a_pod_is_asked_for(world, capsys, monkeypatch, small):
+    monkeypatch.setattr(tpu, "_load", lambda *_: small(data__prepare_limit_gib=0))
+    assert tpu.main(RUN) == 2
+    assert re.search(r"jaxllama prepare .*cache_dir=.*/jaxllama-cache", capsys.readouterr().err) and not world.calls()
 
 
 def test_a_missing_pod_or_gcloud_is_explained(world, capsys):
@@ -210,7 +219,7 @@ def test_a_run_goes_through_a_closed_laptop_and_a_preemption_to_its_end(bucket, 
     launcher = launch()
     wait_for("is on 2 host(s)", 1, launcher)
     launcher.send_signal(signal.SIGINT)
-    assert launcher.wait(timeout=60) == 1 and "its training go on" in output.read_text()
+    assert launcher.wait(timeout=60) == 1 and "it goes on" in output.read_text()
     launcher = launch()
     wait_for("saved at step 2", 1, launcher)
     wait_until((tmp_path / "paused").exists)

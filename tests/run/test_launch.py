@@ -7,10 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from gcsfs.retry import HttpError
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from jaxllama.common.errors import Diverged, UserError
+from jaxllama.common.errors import Diverged, RunError, UserError
 from jaxllama.config import schema
+from jaxllama.data import files
 from jaxllama.run import inputs
 from jaxllama.training.engine import Engine
 from tests.support import (
@@ -200,3 +202,19 @@ def test_a_failed_look_for_the_kill_switch_does_not_end_the_run(small, monkeypat
     monkeypatch.setattr("jaxllama.training.stopping.kill_switch_is_set", unreachable)
     assert status(train(small(train__steps=3)))["state"] == "finished"
     assert "the kill switch could not be looked for (503)" in log_text()
+
+
+@pytest.mark.parametrize(
+    ("code", "kind", "reason"),
+    [(503, RunError, "step_interval"), (429, RunError, "step_interval"), (404, UserError, "error")],
+)
+def test_an_outage_at_a_restart_leaves_a_run_that_launchers_restart(small, monkeypatch, code, kind, reason):
+    def find(path):
+        with files.reaching(path):
+            raise HttpError({"code": code})
+
+    run = train(small(stop__every_steps=1))
+    monkeypatch.setattr(files, "find", find)
+    with pytest.raises(kind, match=str(code)):
+        train(small())
+    assert status(run)["reason"] == reason

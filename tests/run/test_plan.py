@@ -125,3 +125,21 @@ def test_the_compilers_refusal_becomes_a_figure_and_a_suggestion():
     result, _ = compiled("--target=v5e-4", *flags)
     assert result["gib_per_device"] > result["gib_limit"] and not result["fits"]
     assert result["suggestion"]["train.microbatch_size"] < 256
+
+
+def test_devices_that_do_not_divide_the_width_become_replicas(log_text):
+    three_nodes, one_node = plan("7b", "h100-24"), plan("7b", "h100-8")
+    assert three_nodes["mesh"].items() >= {"data": 3, "fsdp": 8}.items()
+    assert three_nodes["gib_by_part"]["weights"] == one_node["gib_by_part"]["weights"]
+    assert "warning" not in log_text()
+    assert plan("7b", "h100-24", mesh__fsdp=24)["suggestion"].items() >= {"mesh.data": 3, "mesh.fsdp": 8}.items()
+    assert "does not divide model.hidden_size=4096" in log_text()
+
+
+def test_a_batch_too_small_for_the_devices_is_pointed_out(log_text):
+    plan("125m", "v5e-256", train__batch_size=32)
+    assert "88% of each step is padding" in log_text()
+
+
+def test_offloading_is_suggested_when_nothing_else_helps():
+    assert plan("13b", "b200-1")["suggestion"]["optimizer.offload"]

@@ -52,6 +52,13 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def die_while_saving():
+    from jaxllama.checkpoint import arrays
+
+    start_writing = arrays.start_writing
+    arrays.start_writing = lambda *arguments: start_writing(*arguments) and die()
+
+
 def die_on(event, suffix):
     """At the first such audit event whose path, less any random part, ends so."""
     sys.addaudithook(

@@ -78,8 +78,9 @@ def test_bad_data_found_by_one_host_is_reported_by_all(launcher, tmp_path):
         assert "bad.jsonl, line 2" in process.output
 
 
-def test_a_killed_host_leaves_a_run_that_launchers_restart(launcher):
-    first, _ = launcher.start_all(2, lambda i: {"hook": "at_step(3, die)"} if i else {})
+@pytest.mark.parametrize("hook", ["at_step(3, die)", "die_while_saving()"])
+def test_a_killed_host_leaves_a_run_that_launchers_restart(launcher, hook):
+    first, _ = launcher.start_all(2, lambda i: {"hook": hook} if i else {})
     assert first.finish() != 0
     assert status(launcher.run_dir)["state"] == "running"
 
