@@ -142,6 +142,7 @@ def measure_opening(folder: Path) -> None:
 
 
 def main() -> None:
+    os.environ["JAX_PLATFORMS"] = "cpu"
     with tempfile.TemporaryDirectory() as name:
         measure_opening(Path(name))
         settings = measure_prepare(Path(name))

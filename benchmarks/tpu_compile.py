@@ -14,10 +14,10 @@ CASES = [
     ("7b", "v6e-64", []),
     ("65b", "v5p-256", []),
     ("7b", "tpu7x-64", []),
-    ("7b", "2xv6e-64", ["mesh.data=2"]),
+    ("7b", "2xv5p-128", ["mesh.data=2"]),
     ("7b", "v5p-128", ["model.remat=none", "train.microbatch_size=2"]),
     ("7b", "v5p-128", ["mesh.tensor=2", "mesh.pipeline=2", "mesh.zero_stage=1", "train.microbatch_size=8"]),
-    ("7b", "v5p-8", ["optimizer.offload=True"]),
+    ("7b", "v4-8", ["optimizer.offload=True", "model.remat=full"]),
     ("7b", "v5p-128", ["data.objective=prefix", "model.position=alibi", "data.seq_len=8192"]),
 ]
 

@@ -116,6 +116,14 @@ def move(path: str, destination: str) -> None:
 
 @_raising_os_errors
 def read_bytes(path: str, start: int | None = None, end: int | None = None) -> bytes:
+    if start is not None and end is not None and "://" not in path:
+        # Once for each row. fsspec makes more system calls, and at each the reading threads fight over the GIL.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            if len(content := os.pread(descriptor, end - start, start)) == end - start:
+                return content
+        finally:
+            os.close(descriptor)
     exact = {"cache_type": "none"} if path.startswith("hf://") and end else {}  # or it reads 5 MiB ahead
     return filesystem(path).cat_file(path, start=start, end=end, **exact)
 

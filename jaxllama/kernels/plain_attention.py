@@ -27,7 +27,7 @@ def visible(pattern: Pattern, places_T: jax.Array, length: int) -> jax.Array:
     if pattern.in_prefix_BT is not None:
         visible_BTS |= pattern.in_prefix_BT[:, None, :]
     if pattern.segments_BT is not None:
-        visible_BTS &= pattern.segments_BT[:, places_T, None] == pattern.segments_BT[:, None, :]
+        visible_BTS &= jnp.asarray(pattern.segments_BT)[:, places_T, None] == pattern.segments_BT[:, None, :]
     return visible_BTS
 
 

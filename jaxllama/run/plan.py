@@ -97,8 +97,9 @@ def _compiled_bytes(config: Config, engine: Engine) -> float:
         if not found:
             raise
         log.info(f"the compiler says: {str(error).splitlines()[0]}")
-        state = bytes_per_device(engine.abstract_state) * ("temporaries (" in found[0])
-        return float(found[1]) * _GIB + state
+        return float(found[1]) * _GIB
+    if engine.layout.device.platform == "tpu":  # its count of temporaries is more than it needs at any one time
+        return usage.peak_memory_in_bytes - usage.host_argument_size_in_bytes
     kept = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
     return kept + usage.temp_size_in_bytes + usage.generated_code_size_in_bytes
 

@@ -13,14 +13,15 @@ from jaxllama.data.indexed import index_bytes
 from jaxllama.data.objectives import Causal, DocumentMarks, Packed, Prefix
 from jaxllama.data.readers.records import BadRecord
 from jaxllama.data.tokenizers import loading
-from jaxllama.kernels.plain_attention import Pattern
+from jaxllama.kernels.plain_attention import Pattern, visible
 from tests import support
 from tests.data.corpora import build, corpus_of, ids_by_document
 
 
 def mask_of(row):
     pattern = Pattern(*(None if array is None else array[None] for array in (row.segments, row.in_prefix)))
-    return ["".join(map(str, line)) for line in np.asarray(_visible(pattern, len(row.inputs))[0], int)]
+    mask = visible(pattern, np.arange(len(row.inputs)), len(row.inputs))[0]
+    return ["".join(map(str, line)) for line in np.asarray(mask, int)]
 
 
 @pytest.mark.parametrize(

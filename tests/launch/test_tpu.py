@@ -35,7 +35,7 @@ while :; do sleep 0.05; done
 
 def dry_run(capsys, *flags):
     assert tpu.main([*RUN, "--dry_run", *flags]) == 0
-    return capsys.readouterr().out.splitlines()
+    return [line for line in capsys.readouterr().out.splitlines() if not line.startswith("warning: ")]
 
 
 @pytest.mark.parametrize(

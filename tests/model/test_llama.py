@@ -13,6 +13,8 @@ from jaxllama.hf import config_json, names
 from jaxllama.model.blueprint import Blueprint
 from jaxllama.model.llama import Execution
 from jaxllama.model.settings import REMAT_POLICIES, ModelSettings
+from jaxllama.parallel.layout import Layout
+from jaxllama.parallel.settings import MeshSettings
 from jaxllama.training.step import Recipe, loss_and_gradients
 
 BASE = ModelSettings(
@@ -40,9 +42,12 @@ def renamed(weights):
 
 
 def gradients_of(blueprint, z_loss=0):
-    return jax.jit(functools.partial(loss_and_gradients, Recipe(blueprint, None, None, z_loss, False)))(
-        random_weights(blueprint), BATCH
-    )
+    return jax.jit(
+        functools.partial(
+            loss_and_gradients,
+            Recipe(blueprint, Layout.create(MeshSettings(), jax.devices()[:1]), None, None, z_loss, False),
+        )
+    )(random_weights(blueprint), BATCH)
 
 
 @pytest.mark.parametrize(

@@ -193,7 +193,7 @@ def test_a_fork_into_its_own_directory_is_refused(crashed, small):
         train(small(fork_from=f"{crashed}@2"))
 
 
-@pytest.mark.parametrize("kind", formats.VERSIONS)
+@pytest.mark.parametrize("kind", ["config", "checkpoint", "token store", "tokenizer"])
 def test_a_newer_format_is_refused_and_nothing_is_set_aside(crashed, small, monkeypatch, kind):
     monkeypatch.setitem(formats.VERSIONS, kind, 0)
     with pytest.raises(UserError, match=f"has {kind} format 1, but this jaxllama reads only up to 0; upgrade"):

@@ -1,8 +1,11 @@
+import importlib.metadata
 import json
 import os
+import platform
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -97,19 +100,28 @@ def test_an_impossible_request_is_refused(capsys, flags, advice):
     assert advice in capsys.readouterr().err
 
 
-def compiled(*flags):
-    arguments = [sys.executable, "-m", "jaxllama.plan", "--config=125m", *NO_DATA, "--compile", "--json", *flags]
-    done = subprocess.run(arguments, capture_output=True, text=True, cwd=support.ROOT)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout), done.stderr
+@pytest.fixture(scope="module")
+def compiled():
+    """libtpu stays off the usual path, where any JAX program would load it and ask a metadata server for TPUs."""
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        pytest.skip("libtpu is built for x86 Linux only")
+    wanted = next(line.partition(";")[0] for line in importlib.metadata.requires("jax") if line.startswith("libtpu"))
+    folder = Path(sys.prefix, f"libtpu-for-jax-{importlib.metadata.version('jax')}")
+    if not (folder / "libtpu").exists():
+        subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, wanted], check=True)
 
+    def compiled(*flags):
+        arguments = [sys.executable, "-m", "jaxllama.plan", "--config=125m", *NO_DATA, "--compile", "--json", *flags]
+        env = os.environ | {"PYTHONPATH": str(folder)}
+        done = subprocess.run(arguments, capture_output=True, text=True, cwd=support.ROOT, env=env)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout), done.stderr
 
-needs_libtpu = pytest.mark.skipif(os.uname()[::4] != ("Linux", "x86_64"), reason="libtpu is built for x86 Linux only")
+    return compiled
 
 
 @pytest.mark.slow
-@needs_libtpu
-def test_the_real_step_compiles_for_two_tpu_slices_with_every_axis():
+def test_the_real_step_compiles_for_two_tpu_slices_with_every_axis(compiled):
     mesh = {"mesh.data": 2, "mesh.pipeline": 2, "mesh.tensor": 2, "mesh.zero_stage": 1, "optimizer.offload": True}
     small = {"model.num_layers": 2, "train.batch_size": 16, "train.microbatch_size": 2, "data.mask_documents": True}
     result, log = compiled("--target=2xv5e-8", *(f"--config.{key}={value}" for key, value in (mesh | small).items()))
@@ -119,8 +131,7 @@ def test_the_real_step_compiles_for_two_tpu_slices_with_every_axis():
 
 
 @pytest.mark.slow
-@needs_libtpu
-def test_the_compilers_refusal_becomes_a_figure_and_a_suggestion():
+def test_the_compilers_refusal_becomes_a_figure_and_a_suggestion(compiled):
     flags = ["--config.model.num_layers=2", "--config.train.batch_size=1024", "--config.train.microbatch_size=0"]
     result, _ = compiled("--target=v5e-4", *flags)
     assert result["gib_per_device"] > result["gib_limit"] and not result["fits"]
@@ -142,4 +153,4 @@ def test_a_batch_too_small_for_the_devices_is_pointed_out(log_text):
 
 
 def test_offloading_is_suggested_when_nothing_else_helps():
-    assert plan("13b", "b200-1")["suggestion"]["optimizer.offload"]
+    assert plan("7b", "h200-1", train__microbatch_size=32)["suggestion"]["optimizer.offload"]
