@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -73,21 +74,24 @@ def measure_prepare(folder: Path) -> DataSettings:
     }
 
     def prepare(tokenizer: str, corpus: str) -> tuple[float, float]:
+        shutil.rmtree(folder / "tokens", ignore_errors=True)
         return run(
             "prepare", {"data.train": folder / corpus, "data.tokenizer": folder / tokenizer, "data.cache_dir": folder}
         )
 
-    chosen = write_corpus(folder / "100.jsonl", texts, 100)
+    chosen = write_corpus(folder / "200.jsonl", texts, 200)
     for name, encode in bare.items():
-        started = time.perf_counter()
-        for first in range(0, len(chosen), 1000):
-            encode(chosen[first : first + 1000])
-        alone = time.perf_counter() - started
-        seconds, peak = prepare(name, "100.jsonl")
-        print(f"prepare, {name}, 100 MB: {100 / seconds:.1f} MB/s, {alone / seconds:.0%} of bare, {peak:.0f} MB")
-    write_corpus(folder / "1000.jsonl", texts, 1000)
-    seconds, peak = prepare("sp.model", "1000.jsonl")
-    print(f"prepare, sp.model, 1000 MB: {1000 / seconds:.1f} MB/s, {peak:.0f} MB")
+        for _ in range(3):  # in turns, because a shared machine's speed drifts by a tenth
+            started = time.perf_counter()
+            for first in range(0, len(chosen), 1000):
+                encode(chosen[first : first + 1000])
+            alone = time.perf_counter() - started
+            seconds, _ = prepare(name, "200.jsonl")
+            print(f"prepare, {name}, 200 MB: {200 / seconds:.1f} MB/s, {alone / seconds:.0%} of bare", flush=True)
+    for megabytes in (100, 1000):
+        write_corpus(folder / f"{megabytes}.jsonl", texts, megabytes)
+        seconds, peak = prepare("sp.model", f"{megabytes}.jsonl")
+        print(f"prepare, sp.model, {megabytes} MB: {megabytes / seconds:.1f} MB/s, {peak:.0f} MB")
     return DataSettings(str(folder / "1000.jsonl"), tokenizer=str(folder / "sp.model"), seq_len=SEQ_LEN)
 
 

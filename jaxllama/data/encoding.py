@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import struct
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -136,7 +137,10 @@ class Encoder:
 
     def _framed(self, ids: Sequence[int] | np.ndarray, bos: bool, eos: bool) -> np.ndarray:
         document = np.empty(bos + len(ids) + eos, "<i4")
-        document[bos : bos + len(ids)] = ids
+        if isinstance(ids, list):  # NumPy takes more than twice as long over a list, which is 2% of tokenizing
+            struct.pack_into(f"<{len(ids)}i", document.data, 4 * bos, *ids)
+        else:
+            document[bos : bos + len(ids)] = ids
         if bos:
             document[0] = self.tokenizer.bos_id
         if eos:
