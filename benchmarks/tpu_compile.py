@@ -3,8 +3,6 @@
 python benchmarks/tpu_compile.py
 """
 
-import time
-
 from speed import run_json
 
 CASES = [
@@ -23,14 +21,13 @@ CASES = [
 
 
 def main() -> None:
-    print("| Preset | Target | Changes | Compiler, GiB | Estimate, GiB | Limit, GiB | Seconds |\n" + "|---" * 7 + "|")
+    print("| Preset | Target | Changes | Compiler, GiB | Estimate, GiB | Limit, GiB |\n" + "|---" * 6 + "|")
     for preset, target, changes in CASES:
         flags = [f"--config={preset}", f"--target={target}", *(f"--config.{key}" for key in [*changes, "data.train="])]
-        started = time.monotonic()
         plan = run_json("-m", "jaxllama.plan", *flags, "--compile", "--json")
         figures = (plan["gib_per_device"], sum(plan["gib_by_part"].values()), plan["gib_limit"])
         cells = [f"`{preset}`", target, ", ".join(f"`{key}`" for key in changes), *(f"{x:.1f}" for x in figures)]
-        print(f"| {' | '.join(cells)} | {time.monotonic() - started:.0f} |", flush=True)
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
