@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import inspect
+import json
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,14 @@ import pytest
 import jaxllama
 from jaxllama.__main__ import _COMMANDS
 from jaxllama.config import loading, schema
+from launch.tpu import __main__ as tpu
 from tests import support
+
+PINNED = Path(__file__).with_name("surface.txt").read_text().splitlines()
+
+
+def command(name):
+    return importlib.import_module(f"jaxllama.{name}")
 
 
 def parameters(name, function):
@@ -29,16 +37,26 @@ def python_names():
             yield from parameters(f"Model.{name}", method)
 
 
+def flags_of(name, parser):
+    for action in parser._actions[1:]:
+        if action.nargs == argparse.PARSER:
+            for verb, its_parser in action.choices.items():
+                yield from flags_of(f"{name}.{verb}", its_parser)
+        else:
+            flag, choices = [*action.option_strings, action.dest][0], action.choices or ()
+            yield f"flag {name} {flag} {'required' if action.required else repr(action.default)}"
+            yield from (f"flag {name} {flag}={choice}" for choice in choices)
+
+
 def flags(monkeypatch):
     def stop(parser, *arguments):
         raise LookupError(parser)
 
     monkeypatch.setattr(argparse.ArgumentParser, "parse_known_args", stop)
-    for name in _COMMANDS:
+    for name, module in {**{name: command(name) for name in _COMMANDS}, "launch.tpu": tpu}.items():
         with pytest.raises(LookupError) as stopped:
-            importlib.import_module(f"jaxllama.{name}").main([])
-        for action in stopped.value.args[0]._actions[1:]:
-            yield f"flag {name} {action.option_strings[0]} {'required' if action.required else repr(action.default)}"
+            module.main([])
+        yield from flags_of(name, stopped.value.args[0])
 
 
 def run_files(run_dir):
@@ -51,7 +69,19 @@ def test_the_public_surface_is_exactly_what_is_pinned(monkeypatch, unbroken):
     found = {*python_names(), *flags(monkeypatch), *run_files(unbroken)}
     found |= {f"key {key} {default!r}" for key, (_, default) in schema.KEYS.items()}
     found |= {f"preset {path.stem}" for path in loading.PRESETS.glob("*.py")}
-    assert sorted(found) == Path(__file__).with_name("surface.txt").read_text().splitlines()
+    assert sorted(found) == [line for line in PINNED if not line.startswith("json ")]
+
+
+@pytest.mark.parametrize("name", ["benchmark", "evaluate", "plan", "show_batch"])
+def test_json_has_the_pinned_fields(name, unbroken, corpus, tmp_path, capsys):
+    keys = {**support.SMALL, "data.train": corpus, "run_dir": tmp_path}
+    config = ["--config=tiny", *(f"--config.{key}={value}" for key, value in keys.items())]
+    others = {"evaluate": [f"--checkpoint={unbroken}", f"--data={corpus}"], "show_batch": [*config, "--step=1"]}
+    assert command(name).main([*others.get(name, config), "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    found = {*result, *(f"rows.{field}" for row in result.get("rows", ()) for field in row)}
+    pinned = {line.split()[2] for line in PINNED if line.startswith(f"json {name} ")}
+    assert pinned and pinned <= found
 
 
 def test_a_loaded_model_takes_what_the_protocol_says():
