@@ -14,6 +14,7 @@ from jaxllama.common.errors import UserError, require
 from jaxllama.config import values
 from jaxllama.data.settings import DataSettings
 from jaxllama.model.settings import LoraSettings, ModelSettings
+from jaxllama.optim.optimizers import OPTIMIZERS
 from jaxllama.optim.settings import OptimizerSettings
 from jaxllama.parallel.settings import DistributedSettings, MeshSettings
 from jaxllama.training.settings import EvalSettings, LogSettings, StopSettings, TrainSettings
@@ -47,10 +48,12 @@ class Config:
             not self.fork_from or (self.fork_from.rpartition("@")[2].isdecimal() and "@" in self.fork_from[1:]),
             f"fork_from={self.fork_from!r} is not understood; write RUN_DIR@STEP, such as runs/7b@12000",
         )
-        require(
-            not self.lora.rank or self.optimizer.name != "muon",
-            "optimizer.name=muon cannot be combined with lora.rank: the matrices that it works on are frozen",
-        )
+        if self.lora.rank and (specialist := OPTIMIZERS[self.optimizer.name]):
+            require(
+                specialist.trains_adapters,
+                f"optimizer.name={self.optimizer.name} cannot be combined with lora.rank: "
+                "the matrices that it works on are frozen",
+            )
         if lengths := self.train.lengths:
             require(
                 lengths[1] <= self.data.seq_len,

@@ -18,7 +18,7 @@ _ENCODERS = {"pairs": PairEncoder, "chat": ChatEncoder}
 
 
 def encoder_for(settings: DataSettings, tokenizer: Tokenizer) -> Encoder:
-    return _ENCODERS.get(settings.objective, Encoder).create(settings, tokenizer)
+    return _ENCODERS.get(settings.examples, Encoder).create(settings, tokenizer)
 
 
 class Catalog:

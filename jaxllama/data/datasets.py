@@ -10,7 +10,7 @@ from jaxllama.data import sources, spans
 from jaxllama.data.catalog import Catalog
 from jaxllama.data.corpus import Corpus
 from jaxllama.data.mixture import Mixture
-from jaxllama.data.objectives import Causal, DocumentMarks, Packed, Prefix
+from jaxllama.data.objectives import OBJECTIVES, Causal, DocumentMarks, Packed
 from jaxllama.data.rows import Packs, Rows, Windows
 from jaxllama.data.settings import DataSettings
 from jaxllama.data.sources import Source
@@ -55,7 +55,7 @@ class _Cutter:
         self._by_tokens = {
             self._corpora[entry.path].fingerprint
             for entry, shares in uses
-            if not settings.has_examples and not spans.has_enough_documents(self._corpora[entry.path], entry, shares)
+            if not settings.examples and not spans.has_enough_documents(self._corpora[entry.path], entry, shares)
         }
 
     def rows(self, group: list[Source], shares: Sequence[Fraction], part: int) -> list[Rows]:
@@ -68,12 +68,8 @@ class _Cutter:
 
 
 def _objective(settings: DataSettings, catalog: Catalog, path: str, corpus: Corpus) -> Causal | Packed:
-    if settings.has_examples:
-        return Packed(settings.seq_len, settings.objective == "pairs", settings.loss_on_targets_only)
-    documents = _document_marks(catalog, path, corpus) if settings.mask_documents else None
-    if settings.objective == "prefix":
-        return Prefix(settings.seq_len, documents, settings.loss_on_targets_only, settings.reweight_by_position)
-    return Causal(settings.seq_len, documents)
+    documents = _document_marks(catalog, path, corpus) if settings.mask_documents and not settings.examples else None
+    return OBJECTIVES[settings.objective].create(settings, documents)
 
 
 def _document_marks(catalog: Catalog, path: str, corpus: Corpus) -> DocumentMarks:

@@ -52,7 +52,7 @@ def list_sources(settings: DataSettings) -> dict[str, Listing]:
     listings: dict[str, Listing] = {}
     for key, path in [(name, entry.path) for name in groups for group in groups[name] for entry in group]:
         try:
-            listings[path] = listings.get(path) or Listing.of(path, paired=settings.objective == "pairs")
+            listings[path] = listings.get(path) or Listing.of(path, paired=settings.examples == "pairs")
         except UserError as error:
             remedy = f". To use other data, set --config.{key}=PATH" if paths.is_remote(path) else ""
             raise UserError(f"{key}: {error}{remedy}") from error

@@ -1,7 +1,8 @@
 """Turns a row of tokens into what the model sees and is scored on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -95,3 +96,20 @@ class Packed:
         scored = _padded(is_target | (not self.targets_only), room, bool) & ~starts[:room]
         row = _segmented(row._replace(weights=scored[1:].astype(np.float32)), starts[: self.seq_len])
         return row._replace(in_prefix=_padded(~is_target, room, bool)[:-1]) if self.inputs_see_each_other else row
+
+
+class Objective(NamedTuple):
+    create: Callable[[Any, DocumentMarks | None], Causal | Packed]  # from `DataSettings`
+    examples: str = ""  # the kind of record that it packs whole, `pairs` or `chat`; empty for running text
+    has_prefix: bool = False  # whether a part of each row is read in both directions
+
+
+OBJECTIVES = {
+    "causal": Objective(lambda data, documents: Causal(data.seq_len, documents)),
+    "prefix": Objective(
+        lambda data, documents: Prefix(data.seq_len, documents, data.loss_on_targets_only, data.reweight_by_position),
+        has_prefix=True,
+    ),
+    "pairs": Objective(lambda data, _: Packed(data.seq_len, True), examples="pairs", has_prefix=True),
+    "chat": Objective(lambda data, _: Packed(data.seq_len, False, data.loss_on_targets_only), examples="chat"),
+}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from jaxllama.common.errors import require, require_at_least, require_choice
 from jaxllama.data import sources
+from jaxllama.data.objectives import OBJECTIVES
 
 
 @dataclass(frozen=True)
@@ -26,24 +27,22 @@ class DataSettings:
     reweight_by_position: bool = False  # for `prefix`
 
     @property
-    def has_examples(self) -> bool:
-        """Whether rows are packed from whole examples, and not cut from running text."""
-        return self.objective in ("pairs", "chat")
+    def examples(self) -> str:
+        return OBJECTIVES[self.objective].examples
 
     @property
     def has_prefix(self) -> bool:
-        """Whether a part of each row is read in both directions."""
-        return self.objective in ("prefix", "pairs")
+        return OBJECTIVES[self.objective].has_prefix
 
     def __post_init__(self) -> None:
         require_at_least(1, "data", self, "seq_len")
         require_at_least(0, "data", self, "prepare_limit_gib")
         require(self.tokenizer.strip(), "data.tokenizer is empty; name a tokenizer's file, 'bytes' or 'train:32000'")
-        require_choice("data.objective", self.objective, ("causal", "prefix", "pairs", "chat"))
+        require_choice("data.objective", self.objective, OBJECTIVES)
         conflicts = {
             "data.reweight_by_position": self.reweight_by_position and self.objective != "prefix",
             "data.loss_on_targets_only=False": not self.loss_on_targets_only and self.objective == "pairs",
-            "data.text_field": self.text_field != "text" and self.has_examples,
+            "data.text_field": self.text_field != "text" and self.examples,
         }
         for key, conflict in conflicts.items():
             require(not conflict, f"{key} cannot be combined with data.objective={self.objective}; change one")

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxllama.optim.settings import OptimizerSettings
+
 BLOCK = 256
 
 
@@ -78,9 +80,9 @@ class Adam8bitState(NamedTuple):
     nu: dict[str, Quantized]
 
 
-def scale_by_adam8bit(beta1: float, beta2: float, eps: float) -> optax.GradientTransformation:
+def create(settings: OptimizerSettings) -> optax.GradientTransformation:
     """optax's Adam, between decoding and encoding. Each update uses the new moments before they are rounded."""
-    adam = optax.scale_by_adam(beta1, beta2, eps)
+    adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps)
 
     def pack(state: Any) -> Adam8bitState:
         mu = {name: quantize(moment, signed=True) for name, moment in state.mu.items()}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from jaxllama.common.errors import require, require_at_least, require_choice, require_positive
+from jaxllama.optim.optimizers import OPTIMIZERS
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class OptimizerSettings:
         require_at_least(0, "optimizer", self, "learning_rate", "min_learning_rate", "warmup", "decay_end", "cooldown")
         require_at_least(0, "optimizer", self, "weight_decay", "clip_norm")
         require_positive("optimizer", self, "eps")
-        require_choice("optimizer.name", self.name, ("adamw", "adamw8bit", "muon"))
+        require_choice("optimizer.name", self.name, OPTIMIZERS)
         require_choice("optimizer.warmup_unit", self.warmup_unit or "steps", ("steps", "samples", "tokens"))
         require_choice("optimizer.schedule", self.schedule, ("cosine", "linear", "constant", "wsd"))
         require_choice("optimizer.schedule_unit", self.schedule_unit, ("steps", "samples", "tokens"))

@@ -134,5 +134,5 @@ def _phases(engine: Engine, state: TrainState, batch: Batch, step_seconds: float
 
 def objective_like(settings: DataSettings, eos_id: int) -> Causal:
     """One whose rows have the same fields as the config's, and so compile to the same step."""
-    documents = DocumentMarks(eos_id, None) if settings.mask_documents or settings.has_examples else None
+    documents = DocumentMarks(eos_id, None) if settings.mask_documents or settings.examples else None
     return (Prefix if settings.has_prefix else Causal)(settings.seq_len, documents)

@@ -46,7 +46,7 @@ def test_each_block_gets_its_own_scale_and_each_value_its_nearest_code():
 
 def test_8bit_adam_follows_adam():
     rng = np.random.default_rng(0)
-    ours, theirs = adam8bit.scale_by_adam8bit(0.9, 0.95, 1e-8), optax.scale_by_adam(0.9, 0.95, 1e-8)
+    ours, theirs = adam8bit.create(OptimizerSettings()), optax.scale_by_adam(0.9, 0.95, 1e-8)
     states, update = [t.init({"w": jnp.zeros((8, 512))}) for t in (ours, theirs)], jax.jit(ours.update)
     for step in range(30):
         gradients = {"w": jnp.asarray(rng.normal(0.3, 1, (8, 512)), jnp.float32)}

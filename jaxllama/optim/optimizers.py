@@ -1,0 +1,42 @@
+"""Every value of `optimizer.name`. Each is AdamW, but for the weights that a specialist takes from it."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
+
+_SMALLEST_QUANTIZED = 4096
+
+
+class Spec(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def role(self) -> str: ...
+
+
+class Specialist(NamedTuple):
+    link: str  # what its arrays are called in checkpoints
+    create: str  # from `OptimizerSettings` to an optax transformation; by name, so that settings import no JAX
+    takes: Callable[[Mapping[str, Spec]], list[str]]
+    trains_adapters: bool = True
+
+
+def _large_matrices(specs: Mapping[str, Spec]) -> list[str]:
+    """As in bitsandbytes, small arrays keep float32 moments, and so does the table of a stable embedding."""
+    stable = any(name.startswith("embedding_norm.") for name in specs)
+    roles = ("projection", "head") if stable else ("projection", "head", "embedding")
+    return [
+        name for name, spec in specs.items() if spec.role in roles and math.prod(spec.shape[-2:]) >= _SMALLEST_QUANTIZED
+    ]
+
+
+def _projections(specs: Mapping[str, Spec]) -> list[str]:
+    return [name for name, spec in specs.items() if spec.role == "projection"]
+
+
+OPTIMIZERS: dict[str, Specialist | None] = {
+    "adamw": None,
+    "adamw8bit": Specialist("adam8bit", "jaxllama.optim.adam8bit:create", _large_matrices),
+    "muon": Specialist("muon", "jaxllama.optim.muon:create", _projections, trains_adapters=False),
+}

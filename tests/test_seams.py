@@ -1,0 +1,55 @@
+"""One entry in one table is all that a new activation, optimizer, objective or file format needs."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+
+from jaxllama.data.objectives import OBJECTIVES, Causal, Objective
+from jaxllama.data.readers.formats import READERS
+from jaxllama.data.readers.records import record_of
+from jaxllama.model.activations import ACTIVATIONS, Activation
+from jaxllama.optim.optimizers import OPTIMIZERS, Specialist
+from tests import support
+
+
+def test_an_activation(monkeypatch, small, unbroken):
+    monkeypatch.setitem(ACTIVATIONS, "spelled_out", Activation(lambda nn, gate: gate * nn.sigmoid(gate), "silu"))
+    run = support.train(small(model__activation="spelled_out"))
+    assert support.column(run) == pytest.approx(support.column(unbroken), rel=1e-4)
+
+
+def signs(settings):
+    return optax.scale_by_lion(0, 0)
+
+
+def test_an_optimizer(monkeypatch, small):
+    monkeypatch.setitem(OPTIMIZERS, "sign", Specialist("sign", f"{__name__}:signs", lambda specs: ["head"]))
+    run = support.train(small(optimizer__name="sign", optimizer__weight_decay=0, checkpoint__every_steps=1))
+    before, after = (support.saved_arrays(run, step)["weights/head"] for step in (3, 4))
+    np.testing.assert_allclose(abs(after - before), support.column(run, "learning_rate")[4], rtol=1e-4)
+
+
+@dataclasses.dataclass(frozen=True)
+class AlwaysSeven(Causal):
+    def row(self, tokens, draw=(0, 0)):
+        row = super().row(tokens)
+        return row._replace(targets=np.full_like(row.targets, 7))
+
+
+def test_an_objective(monkeypatch, small, unbroken):
+    monkeypatch.setitem(OBJECTIVES, "seven", Objective(lambda data, marks: AlwaysSeven(data.seq_len, marks)))
+    run = support.train(small(data__objective="seven"))
+    assert support.column(run)[8] < support.column(unbroken)[8] - 0.5
+
+
+def test_a_file_format(monkeypatch, small, unbroken, tmp_path):
+    def read(file, select, on_read):
+        for number, line in enumerate(Path(file.path).read_text().splitlines()):
+            yield record_of(f"line {number + 1}", {"text": bytes.fromhex(line).decode()})
+
+    monkeypatch.setitem(READERS, ".hex", read)
+    (path := tmp_path / "corpus.hex").write_text("\n".join(text.encode().hex() for text in support.documents(200)))
+    assert support.column(support.train(small(data__train=str(path)))) == support.column(unbroken)
