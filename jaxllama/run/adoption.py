@@ -11,7 +11,7 @@ from jaxllama.common.errors import require
 from jaxllama.config import schema
 from jaxllama.config.schema import Config
 from jaxllama.data.tokenizers import loading
-from jaxllama.run.origin import Origin, describe, shape_of
+from jaxllama.run.origin import ROPE_KEYS, Origin, describe, shape_of
 
 
 def _saved_config(config: Config) -> Config | None:
@@ -34,9 +34,7 @@ def adopt(config: Config, flags: Sequence[str], *, resuming: bool = True) -> Con
     origin = Origin(config.init_from, shape_of(saved), saved.data.tokenizer) if saved else describe(config.init_from)
     flagged = {flag.removeprefix("--config.").partition("=")[0] for flag in flags}
     # A fork may stretch the positions.
-    stretched = {
-        key for key in ("rope_theta", "rope_scaling") if saved and config.fork_from and f"model.{key}" in flagged
-    }
+    stretched = {key for key in ROPE_KEYS if saved and config.fork_from and f"model.{key}" in flagged}
     shape = {key: value for key, value in origin.shape.items() if key not in stretched}
     for key, value in shape.items():
         ours = getattr(config.model, key)

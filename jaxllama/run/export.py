@@ -109,6 +109,12 @@ def _write_adapter(source: Origin, folder: str, dtype: str) -> None:
     config = source.run_config
     assert config
     config_json.to_hugging_face(config.model, source.context)  # refuses a base that transformers cannot load
+    for key, theirs in source.base_rope.items():
+        require(
+            source.shape[key] == theirs,
+            f"{source.name} has model.{key}={source.shape[key]!r} and its base {source.base} has {theirs!r}, "
+            "which an adapter cannot express; export a whole model with --merge_lora",
+        )
     paths.write_json(f"{folder}/adapter_config.json", adapter_config.to_peft(config.lora, source.base))
     log.info(f"the adapter belongs on {source.base}; logits are compared with transformers' only with --merge_lora")
     blueprint = Blueprint(config.model, Execution(lora=config.lora))

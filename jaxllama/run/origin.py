@@ -19,6 +19,7 @@ SHAPE_KEYS = (
     *("num_layers", "hidden_size", "num_heads", "num_kv_heads", "head_size", "mlp_size", "vocab_size", "activation"),
     *("position", "rope_theta", "rope_scaling", "norm_eps", "tie_embeddings", "embedding_norm"),
 )
+ROPE_KEYS = ("rope_theta", "rope_scaling")
 _INHERITED = "origin.json"
 
 
@@ -32,6 +33,7 @@ class Origin:
     record: dict[str, Any] | None = None
     stop_ids: Sequence[int] = ()
     base: str = ""  # what a run was started from
+    base_rope: dict[str, Any] = dataclasses.field(default_factory=dict)  # a fork may have stretched it since
 
     @property
     def exact_name(self) -> str:
@@ -85,11 +87,9 @@ def _describe_run(run_dir: str, step: int | None) -> Origin:
     config = schema.from_dict(record["config"])
     path = f"{run_dir}/{_INHERITED}"
     first = formats.unstamp("origin", paths.read_json(path), path) if paths.exists(path) else {}
-    context, inherited = (
-        max(config.data.seq_len, first.get("context", 0)),
-        (first.get("stop_ids", ()), first.get("base", "")),
-    )
-    return Origin(run_dir, shape_of(config), f"{run_dir}/tokenizer", context, run_dir, record, *inherited)
+    context = max(config.data.seq_len, first.get("context", 0))
+    inherited = {key: first[key] for key in ("stop_ids", "base", "base_rope") if key in first}
+    return Origin(run_dir, shape_of(config), f"{run_dir}/tokenizer", context, run_dir, record, **inherited)
 
 
 def remember(config: Config, run_dir: str) -> None:
@@ -101,7 +101,8 @@ def remember(config: Config, run_dir: str) -> None:
     elif config.init_from:
         source = describe(config.init_from)
         inherited = {"base": source.exact_name, "context": source.context, "stop_ids": list(source.stop_ids)}
-        paths.write_json(path, formats.stamp("origin", inherited))
+        rope = {key: getattr(config.model, key) for key in ROPE_KEYS}
+        paths.write_json(path, formats.stamp("origin", {**inherited, "base_rope": rope}))
 
 
 def shape_of(config: Config) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from jaxllama.model import sampling
 from jaxllama.model.blueprint import Blueprint
 from jaxllama.model.llama import Execution
 from jaxllama.model.settings import ModelSettings
-from jaxllama.run import inference, origin, pretrained
+from jaxllama.run import inference, launch, origin, pretrained
 from jaxllama.run.adoption import adopt
 from jaxllama.run.export import export
 from jaxllama.run.loaded_model import LoadedModel
@@ -237,6 +237,18 @@ def test_lora_on_a_mesh_resumes_saves_only_adapters_and_exports_for_peft(small, 
         LoadedModel(path).generate("the", max_new_tokens=8, temperature=0) for path in (run, str(tmp_path / "merged"))
     ]
     assert texts[0] == texts[1] != ""
+
+
+def test_a_fork_that_stretches_the_positions_is_exported_only_merged(small, base, tmp_path):
+    lora = {"init_from": base, "lora__rank": 2, "eval__batches": 0, "optimizer__warmup": 0}
+    run = support.train(small(train__steps=1, **lora))
+    fork = small("fork", fork_from=f"{run}@1", train__steps=2, model__rope_scaling="linear 4", **lora)
+    launch.train(fork, devices=jax.devices()[:1], flags=["--config.model.rope_scaling=linear 4"])
+    with pytest.raises(UserError, match=r"rope_scaling='linear 4' and its base .* --merge_lora"):
+        export(fork.run_dir, str(tmp_path / "out"))
+    export(fork.run_dir, str(tmp_path / "out"), dtype="float32", merge_lora=True)
+    merged = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "out")
+    np.testing.assert_allclose(our_logits(fork.run_dir), their_logits(merged), atol=2e-4)
 
 
 def test_the_lora_base_is_half_precision_and_needs_a_model(small, base):
