@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from jaxllama.common import command
 from jaxllama.common.console import log
+from jaxllama.common.outages import is_outage
 from jaxllama.common.signals import Signals
 from jaxllama.config import loading
 from launch import outcome
@@ -55,10 +56,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         nonlocal result
         with Signals().catching() as signals:
             config = loading.load_with_data(arguments.config, overrides)
-            # No process writes before all have joined, so every host reads the same here.
-            before = _patiently(lambda: outcome.read_status(config))
-            code = _train([f"--config={arguments.config}", *overrides], signals)
-            result = _patiently(lambda: outcome.judge(config, before, outcome.read_status(config), code))
+            try:
+                # No process writes before all have joined, so every host reads the same here.
+                before = _patiently(lambda: outcome.read_status(config))
+                code = _train([f"--config={arguments.config}", *overrides], signals)
+                result = _patiently(lambda: outcome.judge(config, before, outcome.read_status(config), code))
+            except OSError as error:
+                if not is_outage(error):
+                    raise
+                log.error(f"the run's storage is down ({error}); the same command resumes")
+                result = Outcome.CRASHED_IN_VAIN
 
     return command.run(action) or result
 

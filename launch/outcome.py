@@ -84,10 +84,6 @@ def is_finished(config: Config, status: Status) -> bool:
     return status.step >= compatibility.schedule_of(config, Position(**record["schedule_origin"])).last_step
 
 
-def kill_switch_is_set(config: Config) -> bool:
-    return bool(config.stop.kill_switch) and paths.exists(paths.absolute(config.stop.kill_switch))
-
-
 def judge(config: Config, before: Status, after: Status, code: int | None) -> Outcome:
     """`code` is the exit status of `train`, if that is known."""
     if code == 2:
@@ -99,7 +95,7 @@ def judge(config: Config, before: Status, after: Status, code: int | None) -> Ou
         return Outcome.DONE
     advanced = after.saved_step > before.saved_step
     if code == 0 and not reason:  # a stop before the first step does not overwrite an old `finished`
-        return Outcome.DONE if kill_switch_is_set(config) else Outcome.STOPPED_IN_VAIN
+        return Outcome.DONE if config.stop.kill_switch_is_set() else Outcome.STOPPED_IN_VAIN
     if reason:
         return Outcome.STOPPED if advanced else Outcome.STOPPED_IN_VAIN
     return Outcome.CRASHED if advanced else Outcome.CRASHED_IN_VAIN

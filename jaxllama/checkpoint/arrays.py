@@ -19,6 +19,8 @@ Groups = Mapping[str, Mapping[str, Any]]  # arrays by group and name
 
 # Small enough to write in parallel and to read a layer at a time.
 _CHUNK_BYTES = 32 * 2**20
+# Orbax gives a write up after 20 minutes, too few for a large model on slow storage. The watchdog ends one that hangs.
+_WRITE_SECONDS = 24 * 3600
 
 
 def _chunking(key: Any, array: jax.Array) -> Any:
@@ -45,6 +47,7 @@ def start_writing(path: str, groups: Groups, metadata: dict[str, Any]) -> Any:
     # Orbax means this to be the default, but its v1 API drops it, and the copy then takes twenty times as long.
     context.array.saving.enable_pinned_host_transfer = jax.default_backend() == "gpu"
     context.array.saving.scoped_storage_options_creator = _chunking
+    context.asynchronous.timeout_secs = _WRITE_SECONDS
     with context:
         return ocp.save_checkpointables_async(
             path, jax.tree.map(offload.snapshot, dict(groups)), custom_metadata=metadata

@@ -3,9 +3,9 @@
 import re
 
 from jaxllama.common.errors import RunError
+from jaxllama.common.outages import is_from_a_client
 
 _MISSING = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
-_OF_THE_WAY_THERE = ("aiohttp", "gcsfs", "google", "grpc", "jax", "jaxlib", "requests", "urllib3")
 # TensorStore raises ValueError for everything, with the status and the system's words in the message.
 _PASSING_STATUS = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED|CANCELLED|"
@@ -27,7 +27,8 @@ def _is_passing(error: BaseException) -> bool:
         return False
     return (
         isinstance(error, OSError | MemoryError)
-        or type(error).__module__.partition(".")[0] in _OF_THE_WAY_THERE
+        or type(error).__module__.partition(".")[0] in ("jax", "jaxlib")
+        or is_from_a_client(error)
         or bool(_PASSING_STATUS.search(str(error)))
         or bool(error.__cause__ and _is_passing(error.__cause__))
     )

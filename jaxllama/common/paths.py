@@ -14,6 +14,7 @@ from typing import IO, Any, ParamSpec, TypeVar
 import fsspec
 
 from jaxllama.common.errors import UserError
+from jaxllama.common.outages import is_outage
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -61,8 +62,9 @@ def filesystem(path: str) -> fsspec.AbstractFileSystem:
     if not is_remote(path):
         return fsspec.filesystem("file")
     protocol = path.partition("://")[0]
+    # Others write to the same folders, so a cached listing would be a wrong one. Orbax opens a gcsfs of its own.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     try:
-        # Other processes write to the same folders, so a cached listing would be a wrong one.
         return fsspec.filesystem(protocol, use_listings_cache=False, **_options(protocol))
     except (ImportError, ValueError) as error:
         raise UserError(f"cannot open {path}: {error}") from error
@@ -70,7 +72,14 @@ def filesystem(path: str) -> fsspec.AbstractFileSystem:
 
 @_raising_os_errors
 def exists(path: str) -> bool:
-    return filesystem(path).exists(path)
+    if not path.startswith(("http://", "https://")):
+        return filesystem(path).exists(path)
+    try:
+        return filesystem(path).exists(path, strict=True)
+    except Exception as error:
+        if is_outage(error):
+            raise
+        return False  # a bucket that may not be listed answers 403 for a missing file
 
 
 @_raising_os_errors

@@ -79,7 +79,7 @@ def _find_local(path: str) -> dict[str, File]:
 def _find_on_web(path: str) -> dict[str, File]:
     """A listing page gives neither sizes nor times, so each file is asked for its own."""
     system = paths.filesystem(path)
-    names = system.glob(path) if "*" in path else [path] * system.exists(path)
+    names = system.glob(path) if "*" in path else [path] * paths.exists(path)
     details = {name: system.info(name) for name in names if "*" not in path or not name.endswith("/")}
     for name, info in details.items():
         is_page = info.get("mimetype") == "text/html" and not re.search(r"\.html?(\?|$)", name, re.IGNORECASE)

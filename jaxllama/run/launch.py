@@ -23,7 +23,6 @@ from jaxllama.run.history import History
 from jaxllama.run.training_run import TrainingRun
 from jaxllama.training import memory, wandb_writer
 from jaxllama.training.schedule import Position
-from jaxllama.training.stopping import kill_switch_is_set
 
 _STOPS = {
     "kill_switch": "the kill switch {stop.kill_switch} exists; remove it to go on",
@@ -53,7 +52,7 @@ def train(
     with _failing_together(), (signals or Signals()).catching() as signals:
         config = assembly.start_runtime(config)
         directory = RunDirectory(config.run_dir)
-        if processes.on_leader(lambda: kill_switch_is_set(config.stop)):
+        if processes.on_leader(config.stop.kill_switch_is_set):
             with directory.claimed():
                 _stop_before_starting(config, directory, "kill_switch")
         else:

@@ -69,7 +69,9 @@ class Lease:
         try:
             paths.create_new(self._path, self._content())
         except FileExistsError:
-            raise self._refusal(self.holder() or {}) from None
+            # A client that has lost the reply sends its request again, and meets the file that it made.
+            if (holder := self.holder() or {}).get("token") != self.token:
+                raise self._refusal(holder) from None
         self._thread.start()
 
     def _refuse_if_alive(self, holder: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from jaxllama.common import paths
 from jaxllama.common.dtypes import DTYPES
 from jaxllama.common.errors import UserError, require, require_at_least, require_choice
 
@@ -111,6 +112,9 @@ class StopSettings:
 
     def __post_init__(self) -> None:
         require_at_least(0, "stop", self, "every_steps", "after_minutes", "hang_minutes")
+
+    def kill_switch_is_set(self) -> bool:
+        return bool(self.kill_switch) and paths.exists(paths.absolute(self.kill_switch))
 
 
 @dataclass(frozen=True)

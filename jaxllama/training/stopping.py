@@ -32,10 +32,6 @@ class _Votes(NamedTuple):
     timed_save: bool
 
 
-def kill_switch_is_set(settings: StopSettings) -> bool:
-    return bool(settings.kill_switch) and paths.exists(paths.absolute(settings.kill_switch))
-
-
 class Stopper:
     def __init__(
         self, settings: StopSettings, layout: Layout, signals: Signals, started: float, save_is_due: Callable[[], bool]
@@ -45,7 +41,6 @@ class Stopper:
         self._started = started
         self._save_is_due = save_is_due
         self._next_poll = 0.0
-        self._local_devices = len(layout.mesh.local_devices)
         one_row_each = NamedSharding(layout.mesh, PartitionSpec(layout.mesh.axis_names))
         self._shape, self._sharding = (layout.mesh.size, len(_Votes._fields)), one_row_each
         self._any = jax.jit(lambda votes: votes.max(axis=0), out_shardings=layout.replicated)
@@ -76,5 +71,5 @@ class Stopper:
                 return False
             self._next_poll = time.monotonic() + _REMOTE_POLL_SECONDS
         with tolerated("the kill switch could not be looked for"):
-            return kill_switch_is_set(self._settings)
+            return self._settings.kill_switch_is_set()
         return False

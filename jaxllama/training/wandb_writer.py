@@ -22,9 +22,9 @@ def check_installed(project: str) -> None:
 def _start(project: str, name: str, config: dict[str, Any], **options: Any) -> Any:
     import wandb
 
-    start = functools.partial(
-        wandb.init, project=project, name=name, settings=wandb.Settings(console="off", quiet=True), **options
-    )
+    # By default, finishing waits for ever for a server that is down, and the run's status is written after that.
+    settings = wandb.Settings(console="off", quiet=True, finish_timeout=60)
+    start = functools.partial(wandb.init, project=project, name=name, settings=settings, **options)
     try:
         run = start()
     except wandb.Error as error:

@@ -117,7 +117,7 @@ class Supervisor:
         config = self._config
         if outcome.is_finished(config, self._status):
             return Ending(Outcome.DONE, f"{config.run_dir} has finished at step {self._status.step}")
-        if paths.is_remote(config.stop.kill_switch) and outcome.kill_switch_is_set(config):
+        if paths.is_remote(config.stop.kill_switch) and config.stop.kill_switch_is_set():
             return Ending(Outcome.DONE, f"the kill switch {config.stop.kill_switch} exists; remove it to go on")
         return None
 

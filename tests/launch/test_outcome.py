@@ -71,3 +71,19 @@ def test_an_attempt_outlasts_a_brief_storage_fault(tmp_path, monkeypatch):
     monkeypatch.setattr(attempt, "_train", lambda *_: runs.write_status(tmp_path, "stopped", "signal", 2) or 0)
     assert attempt.main(["--config=tiny", f"--config.run_dir={tmp_path}"]) == Outcome.STOPPED
     assert attempt.main(["--config=tiny", "--config.train.stepz=1"]) == Outcome.BAD_INPUT
+
+
+@pytest.mark.parametrize("good_reads", [0, 1])
+@pytest.mark.parametrize(("fault", "code"), [(ConnectionError, Outcome.CRASHED_IN_VAIN), (PermissionError, 1)])
+def test_a_long_outage_of_the_storage_is_restarted_and_a_refusal_is_not(tmp_path, monkeypatch, good_reads, fault, code):
+    statuses = [outcome.Status()] * good_reads
+
+    def read(config):
+        if not statuses:
+            raise fault("the bucket")
+        return statuses.pop()
+
+    monkeypatch.setattr(outcome, "read_status", read)
+    monkeypatch.setattr(attempt, "STORAGE_PAUSES_SECONDS", ())
+    monkeypatch.setattr(attempt, "_train", lambda *_: 1)
+    assert attempt.main(["--config=tiny", f"--config.run_dir={tmp_path}"]) == code

@@ -199,7 +199,7 @@ def test_a_failed_look_for_the_kill_switch_does_not_end_the_run(small, monkeypat
     def unreachable(settings):
         raise OSError("503")
 
-    monkeypatch.setattr("jaxllama.training.stopping.kill_switch_is_set", unreachable)
+    monkeypatch.setattr("jaxllama.training.settings.StopSettings.kill_switch_is_set", unreachable)
     assert status(train(small(train__steps=3)))["state"] == "finished"
     assert "the kill switch could not be looked for (503)" in log_text()
 

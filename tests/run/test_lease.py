@@ -53,3 +53,12 @@ def test_a_run_whose_place_was_taken_notices_and_leaves_the_new_lease(tmp_path, 
         frozen.check(afresh=True)
     frozen.release()
     assert frozen.holder() == {"token": "new"}
+
+
+def test_a_request_that_was_sent_twice_does_not_refuse_its_own_lease(tmp_path, monkeypatch):
+    create = lease.paths.create_new
+    monkeypatch.setattr(lease.paths, "create_new", lambda *arguments: [create(*arguments) for _ in range(2)])
+    ours = Lease(str(tmp_path))
+    ours.acquire()
+    assert ours.holder()["token"] == ours.token
+    ours.release()
