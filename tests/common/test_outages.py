@@ -4,8 +4,8 @@ import contextlib
 import socket
 import threading
 
-import huggingface_hub
 import pytest
+from huggingface_hub.utils import get_session, hf_raise_for_status
 
 from jaxllama.common.errors import UserError
 from jaxllama.common.outages import is_outage
@@ -48,6 +48,9 @@ def test_a_web_source_that_is_down_is_not_called_missing(reply, passes):
 
 @pytest.mark.parametrize(("reply", "passes"), FAULTS)
 def test_the_hubs_client(reply, passes):
-    with answering(reply) as url, pytest.raises(Exception) as raised:
-        huggingface_hub.utils.hf_raise_for_status(huggingface_hub.get_session().get(url))
+    with (
+        answering(reply) as url,
+        pytest.raises(Exception, match=r"\b[45]\d\d\b|disconnected") as raised,
+    ):
+        hf_raise_for_status(get_session().get(url))
     assert is_outage(raised.value) == passes
