@@ -25,6 +25,8 @@ def main() -> int:
     if command in _COMMANDS:
         return importlib.import_module(f"jaxllama.{command}").main(flags)
     asked = command in ("-h", "--help")
+    if command and not asked:
+        print(f"error: there is no command {command!r}\n", file=sys.stderr)
     print(__doc__, file=sys.stdout if asked else sys.stderr)
     return 0 if asked else 2
 

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import posixpath
+import re
 import shutil
 import uuid
 from collections.abc import Callable
@@ -158,6 +159,13 @@ def write_stream(path: str, content: IO[bytes]) -> None:
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.remove(partial)
+
+
+def remove_partial_files(folder: str) -> None:
+    """What a kill has left of `write_stream`. Only for a folder that nobody else writes to."""
+    for name in names_in(folder):
+        if re.search(r"\.[0-9a-f]{32}\.partial$", name):
+            remove(f"{folder}/{name}")
 
 
 @_raising_os_errors

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from jaxllama.common.errors import UserError, require
 from jaxllama.config import schema
 from jaxllama.config.schema import Config
+from jaxllama.model.settings import ShapeError
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the presets inside the package, and a checkout beside it.
@@ -27,7 +28,16 @@ def add_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def load(name: str, flags: Sequence[str] = ()) -> Config:
-    return schema.from_flat(read(name, flags))
+    flat = read(name, flags)
+    try:
+        return schema.from_flat(flat)
+    except ShapeError:
+        # The flag is at odds with a default that init_from is about to replace.
+        require(
+            not flat.get("init_from"),
+            f"init_from={flat.get('init_from')} gives the model's shape; leave its sizes and head counts unset",
+        )
+        raise
 
 
 def read(name: str, flags: Sequence[str] = ()) -> dict[str, Any]:

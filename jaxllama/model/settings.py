@@ -43,6 +43,10 @@ class RopeScaling:
         return scaling
 
 
+class ShapeError(UserError):
+    """Two of the model's sizes do not go together."""
+
+
 @dataclass(frozen=True)
 class ModelSettings:
     num_layers: int = 12  # transformer blocks
@@ -82,10 +86,7 @@ class ModelSettings:
             f"model.rope_scaling cannot be combined with model.position={self.position}; clear it",
         )
         # transformers refuses such a model even with an explicit head size, so it could never be exported.
-        require(
-            self.hidden_size % self.num_heads == 0,
-            f"model.hidden_size={self.hidden_size} is not a multiple of model.num_heads={self.num_heads}; change one",
-        )
+        self._require_multiple("hidden_size", "num_heads")
         derived = {
             "num_kv_heads": self.num_heads,
             "head_size": self.hidden_size // self.num_heads,
@@ -93,14 +94,16 @@ class ModelSettings:
         }
         for name, value in derived.items():
             object.__setattr__(self, name, getattr(self, name) or value)
-        require(
-            self.num_heads % self.num_kv_heads == 0,
-            f"model.num_heads={self.num_heads} is not a multiple of model.num_kv_heads={self.num_kv_heads}; change one",
-        )
+        self._require_multiple("num_heads", "num_kv_heads")
         require(
             self.head_size % 2 == 0 or self.position != "rope",
             f"the head size is {self.head_size}, but RoPE rotates pairs of channels; set an even model.head_size",
         )
+
+    def _require_multiple(self, whole: str, part: str) -> None:
+        size, count = getattr(self, whole), getattr(self, part)
+        if size % count:
+            raise ShapeError(f"model.{whole}={size} is not a multiple of model.{part}={count}; change one")
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ class RunDirectory:
     def claimed(self) -> Iterator[None]:
         self.lease.token = processes.on_leader(self._claim)
         try:
+            processes.on_leader(lambda: paths.remove_partial_files(self.path))
             self._check_shared()
             status = processes.on_leader(self.status)
             self.step, self.saved_step = status.get("step", 0), status.get("saved_step", 0)

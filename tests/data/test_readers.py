@@ -287,3 +287,9 @@ def test_an_outage_while_reading_parquet_is_not_called_damage(tmp_path, monkeypa
     monkeypatch.setattr("fsspec.implementations.local.LocalFileOpener.read", unreachable)
     with pytest.raises(UserError, match=r"429 .* check the path, the network"):
         list(columnar.read_parquet(File(str(path), path.stat().st_size, ""), list, print))
+
+
+def test_conversations_under_the_default_objective_point_to_the_right_key(tmp_path, cache):
+    (tmp_path / "a.jsonl").write_text('{"messages": [{"role": "user", "content": "hi"}]}')
+    with pytest.raises(UserError, match=r"set data\.objective=chat"):
+        texts_of(cache, tmp_path / "a.jsonl")

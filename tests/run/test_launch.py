@@ -218,3 +218,11 @@ def test_an_outage_at_a_restart_leaves_a_run_that_launchers_restart(small, monke
     with pytest.raises(kind, match=str(code)):
         train(small())
     assert status(run)["reason"] == reason
+
+
+def test_a_file_that_a_kill_left_half_written_is_removed(small, tmp_path):
+    (tmp_path / "run").mkdir()
+    for name in (f"status.json.{'a' * 32}.partial", "notes.partial"):
+        (tmp_path / "run" / name).touch()
+    train(small(stop__kill_switch=str(tmp_path)))
+    assert [path.name for path in (tmp_path / "run").glob("*.partial")] == ["notes.partial"]

@@ -49,8 +49,10 @@ def text_fields(present: Collection[str], wanted: str) -> list[str]:
         return [spellings[wanted.lower()]]
     if wanted == "text" and {"title", "content"} <= spellings.keys():  # Open-Llama's records
         return [spellings["title"], spellings["content"]]
+    is_chat = spellings.keys() & {"messages", "conversations", "instruction", "completion"}
+    remedy = "set data.objective=chat for conversations, or" if is_chat else "set"
     raise BadRecord(
-        f"there is no field {wanted!r}; the fields present are {listed(present)}; set data.text_field to one"
+        f"there is no field {wanted!r}; the fields present are {listed(present)}; {remedy} data.text_field to one"
     )
 
 
