@@ -1,5 +1,6 @@
 """Whole runs in this process."""
 
+import itertools
 import json
 import math
 import shutil
@@ -196,10 +197,14 @@ def test_a_refusal_replaces_a_status_that_a_launcher_would_restart(small):
 
 
 def test_a_failed_look_for_the_kill_switch_does_not_end_the_run(small, monkeypatch, log_text):
-    def unreachable(settings):
-        raise OSError("503")
+    looks = itertools.count()
 
-    monkeypatch.setattr("jaxllama.training.settings.StopSettings.kill_switch_is_set", unreachable)
+    def reachable_only_at_start_up(settings):
+        if next(looks):
+            raise OSError("503")
+        return False
+
+    monkeypatch.setattr("jaxllama.training.settings.StopSettings.kill_switch_is_set", reachable_only_at_start_up)
     assert status(train(small(train__steps=3)))["state"] == "finished"
     assert "the kill switch could not be looked for (503)" in log_text()
 
