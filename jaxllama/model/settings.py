@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from jaxllama.common.errors import UserError, require, require_at_least, require_choice, require_positive
 from jaxllama.model.activations import ACTIVATIONS
 
+ROPE_KEYS = ("rope_theta", "rope_scaling")  # the part of the shape that a fork may stretch
 REMAT_POLICIES = ("none", "keep_matmuls", "keep_qkv", "full")
 ATTENTION_KERNELS = ("auto", "cudnn", "splash", "blockwise", "reference")
 LORA_TARGETS = {

@@ -11,7 +11,8 @@ from jaxllama.common.errors import require
 from jaxllama.config import schema
 from jaxllama.config.schema import Config
 from jaxllama.data.tokenizers import loading
-from jaxllama.run.origin import ROPE_KEYS, Origin, describe, shape_of
+from jaxllama.model.settings import ROPE_KEYS
+from jaxllama.run.origin import Origin, describe, shape_of
 
 
 def _saved_config(config: Config) -> Config | None:

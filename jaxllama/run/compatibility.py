@@ -7,6 +7,7 @@ from typing import Any
 from jaxllama.common.errors import UserError, require
 from jaxllama.config import schema
 from jaxllama.config.schema import Config
+from jaxllama.model.settings import ROPE_KEYS
 from jaxllama.training.schedule import Position, Schedule
 
 # These do not change what is learned.
@@ -43,8 +44,7 @@ _SKIPS = "train.skip_steps"  # free ahead of the checkpoint
 _FORK_MODEL_KEYS = (
     "model.remat",
     "model.attention",
-    "model.rope_theta",
-    "model.rope_scaling",
+    *(f"model.{key}" for key in ROPE_KEYS),
     "model.init_std",
     "model.embedding_init",
     "model.hidden_dropout",

@@ -13,13 +13,13 @@ from jaxllama.common.errors import UserError, require
 from jaxllama.config import schema
 from jaxllama.config.schema import Config
 from jaxllama.hf import config_json
+from jaxllama.model.settings import ROPE_KEYS
 
 # What belongs to the weights. The rest of `model` is about how they are trained.
 SHAPE_KEYS = (
     *("num_layers", "hidden_size", "num_heads", "num_kv_heads", "head_size", "mlp_size", "vocab_size", "activation"),
-    *("position", "rope_theta", "rope_scaling", "norm_eps", "tie_embeddings", "embedding_norm"),
+    *("position", *ROPE_KEYS, "norm_eps", "tie_embeddings", "embedding_norm"),
 )
-ROPE_KEYS = ("rope_theta", "rope_scaling")
 _INHERITED = "origin.json"
 
 

@@ -48,7 +48,7 @@ def _trained_on(settings: DataSettings, listings: Mapping[str, Listing]) -> tupl
     inputs = [
         settings.tokenizer,
         settings.text_field,
-        settings.examples or False,
+        settings.examples or False,  # "" would give another key, and orphan the tokenizers in users' caches
         [list(map(dataclasses.astuple, x.text_files)) for x in used],
     ]
     return used, f"{settings.cache_dir}/tokenizers/{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]}"
