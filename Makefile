@@ -21,7 +21,7 @@ lint: .venv/installed-dev
 
 docs: .venv/installed-dev
 	$(BIN)/python -m jaxllama.config.reference > docs/config.md
-	$(BIN)/python benchmarks/chart.py > docs/speed.svg
+	$(BIN)/python benchmarks/chart.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "jaxllama needs Python 3.11 or newer: run make PYTHON=python3.11")'

@@ -1,8 +1,9 @@
-"""Trains `125m` on real text in several ways, side by side on one GPU, and compares their validation losses.
+"""Trains `125m` on real text in several ways, side by side on one GPU, and prints their validation curves.
 
-    python benchmarks/convergence.py bf16 fp16 adamw8bit
+    python benchmarks/convergence.py [VARIANT ...] [--config.KEY=VALUE ...]
 
-The text is the Python source of the installed torch, transformers and scipy packages.
+The text is the Python source of the installed torch, transformers and scipy packages. With both AdamW and Muon among
+the variants, it also times each alone, and says how long the best rate of each takes to reach the same loss.
 """
 
 import argparse
@@ -11,25 +12,36 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 from real_run import sources_of
-from speed import flags
+from speed import as_flags, flags, run_json
 
-VARIANTS = {
-    "bf16": {},
+AT_ONCE = 5
+PRECISIONS = {
+    "plain": {"model.fused_kernels": False},
+    "fused": {},
+    "fp8": {"train.fp8": True},
     "fp16": {"train.dtype": "float16"},
     "adamw8bit": {"optimizer.name": "adamw8bit"},
-    "muon": {"optimizer.name": "muon"},
-    "bf16-seed1": {"seed": 1},
 }
+RATES = {"adamw": (1.2e-3, 2.4e-3), "muon": (1.2e-3, 2.4e-3, 4.8e-3)}  # `fused` is AdamW at the preset's 6e-4
+VARIANTS = PRECISIONS | {
+    f"{name}@{rate}": {
+        "optimizer.name": name,
+        "optimizer.learning_rate": rate,
+        "optimizer.min_learning_rate": rate / 10,
+    }
+    for name, rates in RATES.items()
+    for rate in rates
+}
+Curve = dict[int, float]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("variants", nargs="+", choices=VARIANTS, help="the first is the reference")
-    arguments, overrides = parser.parse_known_args()
-    common = {
+def common_flags() -> list[str]:
+    settings = {
         "data.train": ", ".join(map(sources_of, ("torch", "transformers", "scipy"))),
         "data.tokenizer": "train:32000",
         "data.split": "96,4,0",
@@ -37,28 +49,54 @@ def main() -> None:
         "train.steps": 1000,
         "train.batch_size": 16,
         "optimizer.warmup": 200,
-        "eval.every_steps": 250,
-        "eval.batches": 60,
-        "log.every_steps": 100,
+        "eval.every_steps": 100,
+        "eval.batches": 20,
+        "log.every_steps": 250,
     }
+    return [*flags("125m"), *as_flags(settings)]
 
-    def command(name: str, settings: dict[str, object]) -> list[str]:
-        own = [f"--config.{key}={value}" for key, value in (common | settings).items()]
-        return [sys.executable, "-m", f"jaxllama.{name}", *flags("125m"), *own, *overrides]
 
-    subprocess.run(command("prepare", {}), check=True)
-    env = os.environ | {"XLA_CLIENT_MEM_FRACTION": str(0.9 / len(arguments.variants))}
-    with tempfile.TemporaryDirectory() as folder:
-        runs = {v: command("train", {**VARIANTS[v], "run_dir": f"{folder}/{v}"}) for v in arguments.variants}
-        statuses = {name: process.wait() for name, process in [(v, subprocess.Popen(runs[v], env=env)) for v in runs]}
-        reference = None
-        for name in (name for name, status in statuses.items() if status == 0):
-            lines = [json.loads(line) for line in Path(folder, name, "metrics.jsonl").read_text().splitlines()]
-            losses = [round(line["loss"], 4) for line in lines if line["kind"] == "eval"]
-            skipped = [line["skipped_steps"] for line in lines if line["kind"] == "train"][-1]
-            reference = reference or losses[-1]
-            print(f"{name}: validation losses {losses}, {losses[-1] / reference - 1:+.2%}, {skipped} steps skipped")
-    sys.exit(max(map(abs, statuses.values())))
+def curve(shared: list[str], variant: str) -> Curve:
+    """Empty if the run failed, so that the others are still reported."""
+    with tempfile.TemporaryDirectory() as run_dir:
+        command = [sys.executable, "-m", "jaxllama.train", *shared, *as_flags(VARIANTS[variant] | {"run_dir": run_dir})]
+        env = os.environ | {"XLA_CLIENT_MEM_FRACTION": str(0.8 / AT_ONCE)}
+        if subprocess.run(command, env=env, stdout=sys.stderr, timeout=1800).returncode:
+            return {}
+        lines = [json.loads(line) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
+    losses = {line["step"]: line["loss"] for line in lines if line["kind"] == "eval" and line["step"]}
+    skipped = [line["skipped_steps"] for line in lines if line["kind"] == "train"][-1]
+    print(f"| `{variant}` | {' | '.join(f'{loss:.4f}' for loss in losses.values())} | {skipped} |", flush=True)
+    return losses
+
+
+def race(shared: list[str], curves: dict[str, Curve]) -> None:
+    sides = [[name for name in curves if name.startswith(kinds)] for kinds in (("fused", "adamw@"), "muon@")]
+    if not all(sides):
+        return
+    best = [min(side, key=lambda name: [*curves[name].values()][-1]) for side in sides]
+    goal = max([*curves[name].values()][-1] for name in best)
+    for name in best:
+        steps, lowest = [*curves[name]], np.minimum.accumulate([*curves[name].values()])
+        step = np.interp(-goal, -lowest, steps)
+        alone = run_json("-m", "jaxllama.benchmark", *shared, *as_flags(VARIANTS[name]), "--json", "--skip_phases")
+        pace = alone["step_ms"]
+        print(f"`{name}` reaches {goal:.4f} at step {step:.0f}, of {pace:.1f} ms each: {step * pace / 1000:.1f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("variants", nargs="*", help=f"all by default: {', '.join(VARIANTS)}")
+    arguments, overrides = parser.parse_known_args()
+    variants, shared = arguments.variants or [*VARIANTS], [*common_flags(), *overrides]
+    if unknown := {*variants} - {*VARIANTS}:
+        parser.error(f"there is no variant {', '.join(unknown)}")
+    subprocess.run([sys.executable, "-m", "jaxllama.prepare", *shared], stdout=sys.stderr, check=True)
+    print("The validation loss at each evaluation, then the number of skipped updates:")
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        curves = dict(zip(variants, pool.map(lambda variant: curve(shared, variant), variants), strict=True))
+    race(shared, {name: losses for name, losses in curves.items() if losses})
+    sys.exit(0 if all(curves.values()) else "some runs failed")
 
 
 if __name__ == "__main__":

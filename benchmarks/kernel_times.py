@@ -1,6 +1,6 @@
 """Shows where a GPU spends a step, by kind of kernel.
 
-python benchmarks/kernel_times.py 7b [--config.KEY=VALUE ...]
+python benchmarks/kernel_times.py 7b-lora [--config.KEY=VALUE ...]
 """
 
 import collections
@@ -21,7 +21,7 @@ from jaxllama.training.engine import Engine
 from jaxllama.training.schedule import Position, Step
 
 STEPS = 3
-KINDS = {"attention": "cudnn|sdpa", "matmul": "gemm|nvjet|cutlass|cublas", "copies": "(?i)memcpy"}
+KINDS = {"attention": "cudnn|sdpa|flash", "matmul": "gemm|nvjet|cutlass|cublas", "copies": "(?i)memcpy|memset"}
 
 
 def stepper(engine: Engine) -> Callable[[int], None]:
@@ -50,7 +50,9 @@ def report(take: Callable[[int], None]) -> None:
     milliseconds: dict[str, float] = collections.defaultdict(float)
     for event in (event for line in lines for event in line.events):
         kinds = (kind for kind, pattern in KINDS.items() if re.search(pattern, event.name))
-        milliseconds[next(kinds, re.sub(r"_+\d+$", "", event.name)[:60])] += event.duration_ns / 1e6 / STEPS
+        milliseconds[next(kinds, re.sub(r"_+\d+$|_mosaic_gpu_kernel.*", "", event.name)[:60])] += (
+            event.duration_ns / 1e6 / STEPS
+        )
     for kind, time in sorted(milliseconds.items(), key=lambda item: -item[1])[:12]:
         print(f"{time:8.1f} ms  {kind}")
     print(f"{sum(milliseconds.values()):8.1f} ms  in all kernels")

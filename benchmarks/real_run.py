@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from speed import flags, run_json
+from speed import as_flags, flags, run_json
 
 STEPS, SAVE_EVERY = 360, 120
 
@@ -58,7 +58,7 @@ def main() -> None:
             "checkpoint.every_steps": SAVE_EVERY,
             "checkpoint.keep": 1,
         }
-        arguments = [*flags("1b"), *(f"--config.{key}={value}" for key, value in settings.items()), *sys.argv[1:]]
+        arguments = [*flags("1b"), *as_flags(settings), *sys.argv[1:]]
         log = launch(arguments)
         lines = [json.loads(line) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
         started = time.monotonic()

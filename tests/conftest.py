@@ -1,5 +1,6 @@
 import io
 import os
+import secrets
 from pathlib import Path
 
 # Before JAX is imported. JAX_PLATFORMS=cuda,cpu runs the tests marked `gpu`.
@@ -11,9 +12,11 @@ os.environ["HF_DATASETS_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 
 import jax
+import numpy as np
 import pytest
 
 from jaxllama.common import console
+from jaxllama.parallel.targets import Target
 from tests import support
 
 
@@ -25,6 +28,28 @@ def _user_cache(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA GPU and JAX_PLATFORMS=cuda,cpu")
+
+
+@pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.interpreted)])
+def hopper(request):
+    """A chip on which the fused kernels run: a real one, or the CPU with an interpreter that also detects races."""
+    if request.param == "gpu":
+        yield jax.devices()[0]
+        return
+    if jax.__version_info__ < (0, 12) or jax.default_backend() != "cpu":
+        pytest.skip("needs the interpreter of JAX 0.12; tests/runs/test_wheel.py runs this test there")
+    from jax.experimental.pallas import mosaic_gpu
+
+    with mosaic_gpu.force_gpu_interpret_mode(mosaic_gpu.InterpretGPUParams(detect_races=True)):
+        yield Target.parse("h100-1").chip
+
+
+@pytest.fixture
+def fresh(request):
+    """Other numbers at each run on a GPU, where a race may show only now and then. A failure prints the seed."""
+    seed = secrets.randbits(32) if request.node.get_closest_marker("gpu") else 0
+    print(f"seed {seed}")
+    return np.random.default_rng(seed)
 
 
 @pytest.fixture(autouse=True)

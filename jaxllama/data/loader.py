@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Shuffled rows are scattered, so each is a request of its own. On an object store, only many at once are fast enough.
-_BATCHES_AHEAD = 8
+BATCHES_AHEAD = 8
 _READERS = ThreadPoolExecutor(64, thread_name_prefix="rows")
 
 
@@ -58,12 +58,12 @@ class Loader:
 
 def prefetch(load: Callable[[Item], Result], items: Iterable[Item]) -> Generator[tuple[Item, Result], None, None]:
     """Yields each item with `load(item)`, which threads compute a few items ahead. An error surfaces at its item."""
-    pool = ThreadPoolExecutor(_BATCHES_AHEAD, thread_name_prefix="prefetch")
+    pool = ThreadPoolExecutor(BATCHES_AHEAD, thread_name_prefix="prefetch")
     ahead: collections.deque[tuple[Item, Future[Result]]] = collections.deque()
     try:
         for item in items:
             ahead.append((item, pool.submit(load, item)))
-            if len(ahead) > _BATCHES_AHEAD:
+            if len(ahead) > BATCHES_AHEAD:
                 oldest, future = ahead.popleft()
                 yield oldest, future.result()
         for item, future in ahead:

@@ -31,6 +31,10 @@ class DataSettings:
         return OBJECTIVES[self.objective].examples
 
     @property
+    def has_segments(self) -> bool:
+        return self.mask_documents or bool(self.examples)
+
+    @property
     def has_prefix(self) -> bool:
         return OBJECTIVES[self.objective].has_prefix
 

@@ -1,6 +1,7 @@
 """Attention. Each kernel states what it cannot do, so that a mask is never dropped."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 
 from jaxllama.common.errors import UserError
+from jaxllama.kernels import fused
+from jaxllama.kernels.flash import flash
 from jaxllama.kernels.plain_attention import Pattern, blockwise, reference, visible
 from jaxllama.kernels.splash import splash
 from jaxllama.parallel.layout import compute_spec, is_mapped, is_sharded
@@ -24,6 +27,8 @@ class Workload:
     alibi: bool = False
     dropout: bool = False
     prefix: bool = False
+    documents: bool = False
+    fused: bool = True
 
 
 def _cudnn(rate: float, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern) -> jax.Array:
@@ -45,7 +50,7 @@ def _cudnn_obstacle(work: Workload) -> str | None:
         "it does not apply model.position=alibi": work.alibi,
         "with model.attention_dropout it would drop the same weights at every step": work.dropout,
     }
-    return _first(obstacles)
+    return fused.first_reason(obstacles)
 
 
 def _splash_obstacle(work: Workload) -> str | None:
@@ -56,11 +61,12 @@ def _splash_obstacle(work: Workload) -> str | None:
         "it does not apply model.attention_dropout": work.dropout,
         "it does not read a prefix in both directions": work.prefix,
     }
-    return _first(obstacles)
+    return fused.first_reason(obstacles)
 
 
-def _first(obstacles: dict[str, Any]) -> str | None:
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+def _flash_obstacle(work: Workload) -> str | None:
+    too_wide = "it needs a head size up to 128" if work.head_size > 128 else None
+    return fused.obstacle(work.device, work.dtype, wanted=work.fused) or too_wide
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,7 @@ class Kernel:
 
 # Best first.
 KERNELS = {
+    "flash": Kernel(flash, _flash_obstacle, "gpu"),
     "cudnn": Kernel(_cudnn, _cudnn_obstacle, "gpu"),
     "splash": Kernel(splash, _splash_obstacle, "tpu"),
     "blockwise": Kernel(blockwise),
@@ -83,8 +90,12 @@ def choose(requested: str, work: Workload) -> tuple[str, str]:
     """The kernel's name, and a description for the log that says why faster ones were passed over."""
     obstacles = {name: kernel.obstacle(work) for name, kernel in KERNELS.items()}
     if requested == "auto":
+        is_causal = not (work.alibi or work.dropout or work.prefix or work.documents)
+        if is_causal and work.head_size != 64 and not obstacles["cudnn"]:  # flash is ahead only at that size
+            return "cudnn", "cudnn"
         name = next(name for name, obstacle in obstacles.items() if not obstacle)
-        faster = [key for key, kernel in KERNELS.items() if kernel.platform == work.device.platform and key != name]
+        ahead = itertools.takewhile(lambda key: key != name, KERNELS)
+        faster = [key for key in ahead if KERNELS[key].platform == work.device.platform]
         return name, name + "".join(f" (not {other}: {obstacles[other]})" for other in faster)
     if obstacles[requested]:
         raise UserError(f"model.attention={requested} cannot run here: {obstacles[requested]}; use auto")

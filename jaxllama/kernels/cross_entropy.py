@@ -8,8 +8,28 @@ from jaxllama.parallel.layout import constrain
 
 
 @jax.named_scope("cross_entropy")
-def cross_entropy(hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Also returns the logarithm of each softmax's denominator, which z-loss penalizes."""
+def cross_entropy(
+    hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array, chunks: int = 1
+) -> tuple[jax.Array, jax.Array]:
+    """Also returns the logarithm of each softmax's denominator, which z-loss penalizes.
+
+    With `chunks`, it holds the logits of one stretch of the rows at a time, and computes them again for the gradient.
+    """
+    if chunks == 1:
+        return _whole(hidden_BTD, head_VD, targets_BT)
+    B, T = targets_BT.shape
+    wide_head_VD = head_VD.astype(jnp.float32)  # its gradient is summed over chunks, which half precision would round
+
+    def split(array: jax.Array) -> jax.Array:
+        padded = jnp.pad(array, [(0, 0), (0, -T % chunks), *[(0, 0)] * (array.ndim - 2)])
+        return padded.reshape(B, chunks, -1, *array.shape[2:]).swapaxes(0, 1)
+
+    of_chunk = jax.checkpoint(lambda chunk: _whole(chunk[0], wide_head_VD, chunk[1]), prevent_cse=False)
+    results = jax.lax.map(of_chunk, (split(hidden_BTD), split(targets_BT)))
+    return jax.tree.map(lambda result: result.swapaxes(0, 1).reshape(B, -1)[:, :T], results)
+
+
+def _whole(hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array) -> tuple[jax.Array, jax.Array]:
     logits_BTV = constrain(matmul(hidden_BTD, head_VD.T), "batch", "length", "vocab").astype(jnp.float32)
     # A masked sum, unlike a gather, stays local when the vocabulary is sharded, and its gradient needs no scatter.
     is_target_BTV = jnp.arange(head_VD.shape[0]) == targets_BT[..., None]

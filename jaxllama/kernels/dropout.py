@@ -2,18 +2,36 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+
+def kept(words: jax.Array, places: jax.Array, rate: float) -> jax.Array:
+    """Each random word seeds one vector's mask, by hashing it with the places along that vector.
+
+    JAX's generator costs ten times as much for each number, and cannot run inside a fused kernel.
+    The hash is MurmurHash3's finalizer, less its last shift, which changes only low bits.
+    """
+    mixed = words + places * np.uint32(0x9E3779B9)
+    mixed = (mixed ^ (mixed >> 16)) * np.uint32(0x85EBCA6B)
+    mixed = (mixed ^ (mixed >> 13)) * np.uint32(0xC2B2AE35)
+    return mixed >= np.uint32(int(rate * 2**32))
+
+
+def random_words(keys: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """An array of this shape from each key."""
+    if keys.ndim:
+        return jax.vmap(lambda keys: random_words(keys, shape))(keys)
+    return jax.random.bits(keys, shape, jnp.uint32)
+
+
+def drop(x: jax.Array, rate: float, words: jax.Array) -> jax.Array:
+    """`words` has every axis of `x` but the last."""
+    return jnp.where(kept(words[..., None], jnp.arange(x.shape[-1], dtype=jnp.uint32), rate), x / (1 - rate), 0)
 
 
 def dropout(x: jax.Array, rate: float, keys: jax.Array | None) -> jax.Array:
     """`keys` has the leading axes of `x`. Without them, as in evaluation, nothing is dropped."""
-    if keys is None or not rate:
-        return x
-
-    def mask(keys: jax.Array) -> jax.Array:
-        return jax.vmap(mask)(keys) if keys.ndim else jax.random.bernoulli(keys, 1 - rate, inner_shape)
-
-    inner_shape = x.shape[keys.ndim :]
-    return jnp.where(mask(keys), x / (1 - rate), 0)
+    return x if keys is None or not rate else drop(x, rate, random_words(keys, x.shape[keys.ndim : -1]))
 
 
 def split_each(keys: jax.Array | None, count: int) -> jax.Array | None:

@@ -15,3 +15,12 @@ def full_precision_for(dtype: jnp.dtype) -> Any:
 def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
     with full_precision_for(x.dtype):
         return x @ kernel.astype(x.dtype)
+
+
+@jax.custom_vjp
+def three_uses(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For three matmuls of one input. Added in this order, their gradients are summed inside the matmuls on a GPU."""
+    return x, x, x
+
+
+three_uses.defvjp(lambda x: ((x, x, x), None), lambda _, parts: (parts[0] + (parts[1] + parts[2]),))

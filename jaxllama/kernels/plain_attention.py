@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxllama.kernels.dropout import dropout
+from jaxllama.kernels.dropout import drop, random_words
 from jaxllama.kernels.matmul import full_precision_for
 
 QUERY_BLOCK = 256
@@ -32,13 +32,13 @@ def visible(pattern: Pattern, places_T: jax.Array, length: int) -> jax.Array:
 
 
 def _weigh(
-    q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, bias_BHTS: jax.Array, drop: Callable[..., jax.Array]
+    q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, bias_BHTS: jax.Array, thin: Callable[..., jax.Array]
 ) -> jax.Array:
     _, _, H, E = q_BTHE.shape
     k_BSHE, v_BSHE = (jnp.repeat(x, H // x.shape[2], axis=2) for x in (k_BSKE, v_BSKE))
     with full_precision_for(q_BTHE.dtype):
         scores_BHTS = jnp.einsum("bthe,bshe->bhts", q_BTHE, k_BSHE, preferred_element_type=jnp.float32) * E**-0.5
-        weights_BHTS = drop(jax.nn.softmax(scores_BHTS + bias_BHTS)).astype(q_BTHE.dtype)
+        weights_BHTS = thin(jax.nn.softmax(scores_BHTS + bias_BHTS)).astype(q_BTHE.dtype)
         return jnp.einsum("bhts,bshe->bthe", weights_BHTS, v_BSHE)
 
 
@@ -51,10 +51,14 @@ def _attend_from(
     places_T: jax.Array, rate: float, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern
 ) -> jax.Array:
     S, keys = k_BSKE.shape[1], pattern.dropout_keys_BH
-    if keys is not None:  # one for each query, so that the masks do not depend on how queries are grouped
-        keys = jax.vmap(jax.vmap(lambda key: jax.vmap(jax.random.fold_in, (None, 0))(key, places_T)))(keys)
+
+    def dropped(weights_BHTS: jax.Array) -> jax.Array:
+        if keys is None or not rate:
+            return weights_BHTS
+        return drop(weights_BHTS, rate, random_words(keys, (S,))[:, :, places_T])
+
     bias_BHTS = _bias(visible(pattern, places_T, S), (jnp.arange(S) - places_T[:, None])[None], pattern.alibi_slopes_H)
-    return _weigh(q_BTHE, k_BSKE, v_BSKE, bias_BHTS, lambda weights: dropout(weights, rate, keys))
+    return _weigh(q_BTHE, k_BSKE, v_BSKE, bias_BHTS, dropped)
 
 
 def reference(rate: float, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern) -> jax.Array:

@@ -11,7 +11,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxllama.model.llama import Execution, Llama
+from jaxllama.model.execution import Execution
+from jaxllama.model.llama import Llama
 from jaxllama.model.settings import ModelSettings
 from jaxllama.parallel.layout import Axes
 

@@ -6,8 +6,11 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxllama.kernels.dropout import dropout, fold_each
+from jaxllama.kernels.fp8 import Product, fp8_matmul
 from jaxllama.kernels.matmul import matmul
-from jaxllama.model.settings import LORA_TARGETS, LoraSettings, ModelSettings
+from jaxllama.kernels.rms_norm import fused_rms_norm, rms_norm
+from jaxllama.model.execution import Execution
+from jaxllama.model.settings import LORA_TARGETS, ModelSettings
 from jaxllama.parallel.layout import constrain
 
 
@@ -15,11 +18,18 @@ class Projection(nnx.Module):
     """Every weight matmul in a block, with its LoRA adapter (Hu et al., 2021) if it has one."""
 
     def __init__(
-        self, target: str, shape: tuple[int, int], axes: tuple[str, str], std: float, lora: LoraSettings, rngs: nnx.Rngs
+        self,
+        target: str,
+        shape: tuple[int, int],
+        axes: tuple[str, str],
+        std: float,
+        execution: Execution,
+        rngs: nnx.Rngs,
     ) -> None:
-        key = rngs()
+        key, lora = rngs(), execution.lora
         self.kernel = nnx.Param(std * jax.random.normal(key, shape), axes=axes, role="projection")
         self.output_axes = ("batch", "sequence" if axes[1] == "width" else "length", axes[1])
+        self.in_fp8 = Product(*axes, fused="fp8" in execution.fused) if execution.fp8 else None
         self.lora = lora if lora.rank and target in lora.chosen else None
         self.salt = list(LORA_TARGETS).index(target)  # so that each adapter drops other inputs
         if self.lora:  # as in PEFT: the second factor is zero, so the model starts unchanged
@@ -29,7 +39,7 @@ class Projection(nnx.Module):
             self.lora_b = nnx.Param(jnp.zeros((lora.rank, shape[1])), axes=(None, axes[1]), role="adapter")
 
     def __call__(self, x: jax.Array, keys_B: jax.Array | None) -> jax.Array:
-        y = matmul(x, self.kernel[...])
+        y = fp8_matmul(self.in_fp8, x, self.kernel[...]) if self.in_fp8 else matmul(x, self.kernel[...])
         if self.lora:
             own_keys_B = fold_each(keys_B, 2**30 + self.salt)
             narrow = matmul(dropout(x, self.lora.dropout, own_keys_B), self.lora_a[...])
@@ -38,17 +48,16 @@ class Projection(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: ModelSettings, execution: Execution) -> None:
         self.gain = nnx.Param(jnp.ones(settings.hidden_size), axes=(None,), role="norm")
         self.eps = settings.norm_eps
+        self.normalize = fused_rms_norm if "rms_norm" in execution.fused else rms_norm
 
     @jax.named_scope("rms_norm")
-    def __call__(self, x_BTD: jax.Array) -> jax.Array:
-        """Each device normalizes its part of the sequence, and the matmuls that follow get all of it."""
-        wide_BTD = constrain(x_BTD, "batch", "sequence", "width").astype(jnp.float32)
-        scale_BT1 = jax.lax.rsqrt(jnp.mean(wide_BTD**2, axis=-1, keepdims=True) + self.eps)
-        y_BTD = (wide_BTD * scale_BT1 * self.gain[...]).astype(x_BTD.dtype)
-        return constrain(constrain(y_BTD, "batch", "sequence", "width"), "batch", "length", "width")
+    def __call__(self, x_BTD: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The residual and its norm. Each device normalizes its part of the sequence, and matmuls get all of it."""
+        x_BTD, y_BTD = self.normalize(self.eps, constrain(x_BTD, "batch", "sequence", "width"), self.gain[...])
+        return x_BTD, constrain(constrain(y_BTD, "batch", "sequence", "width"), "batch", "length", "width")
 
 
 class LayerNorm(nnx.Module):

@@ -1,7 +1,6 @@
 """The Llama architecture (Touvron et al., 2023), with grouped-query attention."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -11,25 +10,17 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxllama.kernels.attention import attend
 from jaxllama.kernels.dropout import dropout, fold_each, split_each
+from jaxllama.kernels.matmul import three_uses
 from jaxllama.kernels.plain_attention import Pattern, attend_to_cache
+from jaxllama.kernels.swiglu import fused_swiglu
 from jaxllama.model import positions
 from jaxllama.model.activations import ACTIVATIONS
+from jaxllama.model.execution import Execution
 from jaxllama.model.layers import LayerNorm, Projection, RMSNorm, token_table
 from jaxllama.model.pipeline import run_pipeline
-from jaxllama.model.settings import LoraSettings, ModelSettings
+from jaxllama.model.settings import ModelSettings
 from jaxllama.model.stack import run_stack
 from jaxllama.parallel.layout import constrain
-
-
-@dataclass(frozen=True)
-class Execution:
-    """How the model is computed and adapted. None of it changes the base weights' shapes or meaning."""
-
-    dtype: str = "float32"
-    attention: str = "reference"
-    unroll: bool = False
-    lora: LoraSettings = field(default_factory=LoraSettings)
-    pipeline_microbatches: int = 0
 
 
 class Rows(NamedTuple):
@@ -57,10 +48,10 @@ class Attention(nnx.Module):
     def __init__(self, settings: ModelSettings, execution: Execution, rngs: nnx.Rngs) -> None:
         D, E, std = settings.hidden_size, settings.head_size, settings.init_std
         H, K = settings.num_heads, settings.num_kv_heads
-        self.query = Projection("q", (D, H * E), ("width", "heads"), std, execution.lora, rngs)
-        self.key = Projection("k", (D, K * E), ("width", "heads"), std, execution.lora, rngs)
-        self.value = Projection("v", (D, K * E), ("width", "heads"), std, execution.lora, rngs)
-        self.output = Projection("o", (H * E, D), ("heads", "width"), std, execution.lora, rngs)
+        self.query = Projection("q", (D, H * E), ("width", "heads"), std, execution, rngs)
+        self.key = Projection("k", (D, K * E), ("width", "heads"), std, execution, rngs)
+        self.value = Projection("v", (D, K * E), ("width", "heads"), std, execution, rngs)
+        self.output = Projection("o", (H * E, D), ("heads", "width"), std, execution, rngs)
         self.head_size = E
         self.kernel = execution.attention
         self.dropout_rate = settings.attention_dropout
@@ -70,9 +61,10 @@ class Attention(nnx.Module):
         self, x_BTD: jax.Array, context: Context, keys_B: jax.Array | None, cache: Cache
     ) -> tuple[jax.Array, Cache]:
         (B, T, _), (rows, rotate, slopes_H) = x_BTD.shape, context
-        q_BTHE = rotate(self.query(x_BTD, keys_B).reshape(B, T, -1, self.head_size))
-        k_BSKE = rotate(self.key(x_BTD, keys_B).reshape(B, T, -1, self.head_size))
-        v_BSKE = self.value(x_BTD, keys_B).reshape(B, T, -1, self.head_size)
+        for_query, for_key, for_value = three_uses(x_BTD)
+        q_BTHE = rotate(self.query(for_query, keys_B).reshape(B, T, -1, self.head_size))
+        k_BSKE = rotate(self.key(for_key, keys_B).reshape(B, T, -1, self.head_size))
+        v_BSKE = self.value(for_value, keys_B).reshape(B, T, -1, self.head_size)
         q_BTHE, k_BSKE, v_BSKE = (checkpoint_name(x, "qkv") for x in (q_BTHE, k_BSKE, v_BSKE))
         if cache is None:
             pattern = Pattern(rows.segments_BT, rows.in_prefix_BT, slopes_H, split_each(keys_B, q_BTHE.shape[2]))
@@ -87,9 +79,9 @@ class Attention(nnx.Module):
 class MLP(nnx.Module):
     def __init__(self, settings: ModelSettings, execution: Execution, rngs: nnx.Rngs) -> None:
         D, F, std = settings.hidden_size, settings.mlp_size, settings.init_std
-        self.gate = Projection("gate", (D, F), ("width", "mlp"), std, execution.lora, rngs)
-        self.up = Projection("up", (D, F), ("width", "mlp"), std, execution.lora, rngs)
-        self.down = Projection("down", (F, D), ("mlp", "width"), std, execution.lora, rngs)
+        self.gate = Projection("gate", (D, F), ("width", "mlp"), std, execution, rngs)
+        self.up = Projection("up", (D, F), ("width", "mlp"), std, execution, rngs)
+        self.down = Projection("down", (F, D), ("mlp", "width"), std, execution, rngs)
         self.activation = ACTIVATIONS[settings.activation].apply
         self.dropout_rate = settings.hidden_dropout
 
@@ -99,19 +91,34 @@ class MLP(nnx.Module):
         return dropout(self.down(hidden_BTF, keys_B), self.dropout_rate, keys_B)
 
 
+class FusedMLP(MLP):
+    """The same weights and result, from fewer passes over memory."""
+
+    def __init__(self, settings: ModelSettings, execution: Execution, rngs: nnx.Rngs) -> None:
+        super().__init__(settings, execution, rngs)
+        self.keeps_matmuls = settings.remat == "keep_matmuls"
+
+    @jax.named_scope("mlp")
+    def __call__(self, x_BTD: jax.Array, keys_B: jax.Array | None) -> jax.Array:
+        gate_BTF = self.gate(x_BTD, keys_B)
+        y_BTD = fused_swiglu(self.keeps_matmuls, x_BTD, gate_BTF, self.up.kernel[...], self.down.kernel[...])
+        return dropout(y_BTD, self.dropout_rate, keys_B)
+
+
 class Block(nnx.Module):
     def __init__(self, settings: ModelSettings, execution: Execution, rngs: nnx.Rngs) -> None:
-        self.attention_norm = RMSNorm(settings)
+        self.attention_norm = RMSNorm(settings, execution)
         self.attention = Attention(settings, execution, rngs)
-        self.mlp_norm = RMSNorm(settings)
-        self.mlp = MLP(settings, execution, rngs)
+        self.mlp_norm = RMSNorm(settings, execution)
+        self.mlp = (FusedMLP if "swiglu" in execution.fused else MLP)(settings, execution, rngs)
 
     def __call__(self, x_BTD: jax.Array, context: Context, layer: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
         keys_B = fold_each(context.rows.dropout_keys_B, layer)
         attention_keys_B, mlp_keys_B = fold_each(keys_B, 0), fold_each(keys_B, 1)
-        attended_BTD, cache = self.attention(self.attention_norm(x_BTD), context, attention_keys_B, cache)
-        x_BTD += attended_BTD
-        return x_BTD + self.mlp(self.mlp_norm(x_BTD), mlp_keys_B), cache
+        x_BTD, normalized_BTD = self.attention_norm(x_BTD)
+        attended_BTD, cache = self.attention(normalized_BTD, context, attention_keys_B, cache)
+        x_BTD, normalized_BTD = self.mlp_norm(x_BTD + attended_BTD)
+        return x_BTD + self.mlp(normalized_BTD, mlp_keys_B), cache
 
 
 class Llama(nnx.Module):
@@ -122,7 +129,7 @@ class Llama(nnx.Module):
         self.embedding_norm = LayerNorm(settings) if settings.embedding_norm else None
         layer_keys = jax.random.split(rngs(), settings.num_layers)
         self.blocks = jax.vmap(lambda key: Block(settings, execution, nnx.Rngs(key)))(layer_keys)
-        self.final_norm = RMSNorm(settings)
+        self.final_norm = RMSNorm(settings, execution)
         self.head = None if settings.tie_embeddings else token_table(settings, "head", "normal", rngs)
 
     def __call__(
@@ -159,7 +166,7 @@ class Llama(nnx.Module):
         x_BTD = (self.embedding_norm(x_BTD) if self.embedding_norm else x_BTD).astype(self.execution.dtype)
         layers = (self.blocks, jnp.arange(self.settings.num_layers))
         x_BTD, cache = run_pipeline(stage, layers, x_BTD, rows, cache, self.execution.pipeline_microbatches)
-        return self.final_norm(x_BTD), cache
+        return self.final_norm(x_BTD)[1], cache
 
     @property
     def head_VD(self) -> jax.Array:

@@ -8,7 +8,7 @@ from jaxllama.model.activations import ACTIVATIONS
 
 ROPE_KEYS = ("rope_theta", "rope_scaling")  # the part of the shape that a fork may stretch
 REMAT_POLICIES = ("none", "keep_matmuls", "keep_qkv", "full")
-ATTENTION_KERNELS = ("auto", "cudnn", "splash", "blockwise", "reference")
+ATTENTION_KERNELS = ("auto", "cudnn", "flash", "splash", "blockwise", "reference")
 LORA_TARGETS = {
     **{"q": "attention.query", "k": "attention.key", "v": "attention.value", "o": "attention.output"},
     **{"gate": "mlp.gate", "up": "mlp.up", "down": "mlp.down"},
@@ -69,7 +69,8 @@ class ModelSettings:
     hidden_dropout: float = 0.0  # on the MLP's output
     attention_dropout: float = 0.0  # on the attention weights
     remat: str = "none"  # or `keep_matmuls`, `keep_qkv`, `full`: what the backward pass does not recompute
-    attention: str = "auto"  # or `cudnn`, `splash`, `blockwise`, `reference`; an unfit one is an error
+    attention: str = "auto"  # or `cudnn`, `flash`, `splash`, `blockwise`, `reference`; an unfit one is an error
+    fused_kernels: bool = True  # use the kernels written for Hopper GPUs wherever they can run
 
     def __post_init__(self) -> None:
         require_at_least(1, "model", self, "num_layers", "hidden_size", "num_heads")

@@ -8,22 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
+from jaxllama.kernels.codes import BLOCK, decode, encode, zero_code
 from jaxllama.optim.settings import OptimizerSettings
-
-BLOCK = 256
-
-
-def code_book(signed: bool) -> np.ndarray:
-    """256 sorted values. Each decade down from 1 gets half the codes of the one above."""
-    values = [0.0, 1.0]
-    for decade in range(7):
-        edges = np.linspace(0.1, 1, 2 ** (decade + (not signed)) + 1)
-        middles = (edges[1:] + edges[:-1]) / 2 * 10.0 ** (decade - 6)
-        values += [*middles, *(-middles if signed else ())]
-    return np.sort(values).astype(np.float32)
 
 
 class Quantized(NamedTuple):
@@ -42,36 +30,20 @@ def _unblocked(blocks: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def quantize(moment: jax.Array, signed: bool) -> Quantized:
-    book, blocks = code_book(signed), _blocks(moment)
+    blocks = _blocks(moment)
     scales = jnp.abs(blocks).max(axis=-1)
-    unit = blocks / jnp.where(scales > 0, scales, 1)[..., None]
-    # A binary search, unrolled so that it fuses into the update. searchsorted would flatten, and so gather, the shards.
-    thresholds = jnp.asarray(np.concatenate([[-np.inf], (book[1:] + book[:-1]) / 2]), jnp.float32)
-    codes = jnp.zeros(unit.shape, jnp.int32)
-    for bit in (128, 64, 32, 16, 8, 4, 2, 1):
-        codes += bit * (unit > _look_up(thresholds, codes + bit))
-    zero = _zero_code(signed)
-    codes = jnp.where((codes == zero) & (unit < 0), zero - 1, codes)  # as bitsandbytes does, the sign survives
-    return Quantized(_unblocked(codes, moment.shape).astype(jnp.uint8), scales)
+    codes = encode(blocks / jnp.where(scales > 0, scales, 1)[..., None], signed)
+    return Quantized(_unblocked(codes, moment.shape), scales)
 
 
 def _zeros(like: jax.Array, signed: bool) -> Quantized:
     """Given `quantize` of a constant, the compiler would work it out itself, for minutes."""
     blocks = jax.eval_shape(_blocks, like).shape[:-1]
-    return Quantized(jnp.full(like.shape, _zero_code(signed), jnp.uint8), jnp.zeros(blocks, jnp.float32))
-
-
-def _zero_code(signed: bool) -> int:
-    return int(np.argmax(code_book(signed) == 0))
-
-
-def _look_up(table: jax.Array, codes: jax.Array) -> jax.Array:
-    return table.at[codes].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return Quantized(jnp.full(like.shape, zero_code(signed), jnp.uint8), jnp.zeros(blocks, jnp.float32))
 
 
 def dequantize(stored: Quantized, signed: bool) -> jax.Array:
-    values = _look_up(jnp.asarray(code_book(signed)), stored.codes.astype(jnp.int32))
-    return _unblocked(_blocks(values) * stored.scales[..., None], stored.codes.shape)
+    return _unblocked(_blocks(decode(stored.codes, signed)) * stored.scales[..., None], stored.codes.shape)
 
 
 class Adam8bitState(NamedTuple):

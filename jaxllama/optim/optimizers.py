@@ -35,8 +35,9 @@ def _projections(specs: Mapping[str, Spec]) -> list[str]:
     return [name for name, spec in specs.items() if spec.role == "projection"]
 
 
+ADAM_8BIT = Specialist("adam8bit", "jaxllama.optim.adam8bit:create", _large_matrices)
 OPTIMIZERS: dict[str, Specialist | None] = {
     "adamw": None,
-    "adamw8bit": Specialist("adam8bit", "jaxllama.optim.adam8bit:create", _large_matrices),
+    "adamw8bit": ADAM_8BIT,
     "muon": Specialist("muon", "jaxllama.optim.muon:create", _projections, trains_adapters=False),
 }

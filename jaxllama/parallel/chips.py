@@ -25,8 +25,14 @@ _PEAK_TFLOPS = {
     "GB200": 2500,
 }
 
-# cuBLAS is 3% faster than Triton's matmuls on an H100, and compiles in a third of the time.
-_ONE_GPU = {"xla_gpu_enable_triton_gemm": False}
+_ONE_GPU = {
+    # cuBLAS is 3% faster than Triton's matmuls on an H100, and compiles in a third of the time.
+    "xla_gpu_enable_triton_gemm": False,
+    # Merging the q, k and v products costs more in slices and concatenations than it gains.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+    # XLA would start recomputing, unasked, at 80% of the memory, which made a step that fits 30% slower.
+    "xla_disable_hlo_passes": "rematerialization",
+}
 # Overlaps collectives with compute. On one GPU there is nothing to hide.
 _SEVERAL_GPUS = {"xla_gpu_enable_latency_hiding_scheduler": True}
 
@@ -58,6 +64,12 @@ def _by_kind(table: dict[str, Any], device_kind: str) -> Any:
 def peak_flops(device_kind: str) -> float | None:
     tflops = _by_kind(_PEAK_TFLOPS, device_kind)
     return tflops and tflops * 1e12
+
+
+def has_fp8(device: jax.Device) -> bool:
+    if device.platform == "gpu" and "NVIDIA" in device.device_kind:
+        return float(device.compute_capability) >= 8.9
+    return "TPU7" in device.device_kind
 
 
 def compiler_options(device: jax.Device, device_count: int) -> dict[str, Any]:

@@ -76,6 +76,22 @@ def constrain(activation: jax.Array, *axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(activation, compute_spec(*axes)) if is_sharded() else activation
 
 
+def per_device(kernel: Callable[..., Any], in_axes: Sequence[Axes], out_axes: Sequence[Axes], *arrays: Any) -> Any:
+    """Runs a kernel that the compiler cannot split on each device's own share. It is not to be differentiated.
+
+    An axis that its devices do not divide, such as the length of 1 while decoding, is left whole.
+    """
+    if not is_sharded():
+        return kernel(*arrays)
+    sizes = [pair for axes, array in zip(in_axes, arrays, strict=True) for pair in zip(axes, array.shape, strict=True)]
+    whole = {axis for axis, size in sizes if axis and size % shards(axis)}
+    in_specs, out_specs = (
+        tuple(compute_spec(*(None if axis in whole else axis for axis in axes)) for axes in side)
+        for side in (in_axes, out_axes)
+    )
+    return jax.shard_map(kernel, in_specs=in_specs, out_specs=out_specs, check_vma=False)(*arrays)
+
+
 def check_slices(sizes: dict[str, int], slices: int) -> None:
     """The network between slices is slow, and `data` needs it only once a step."""
     require(

@@ -1,6 +1,7 @@
 """Steps that several commands share on the way from a config to something that runs."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -15,6 +16,7 @@ from jaxllama.parallel import processes, runtime
 from jaxllama.parallel.layout import Layout
 from jaxllama.training import memory
 from jaxllama.training.engine import Engine
+from jaxllama.training.footprint import Footprint
 
 # Paths are compared by what is found there.
 _HOST_KEYS = ("distributed.", "run_dir", "data.train", "data.valid", "data.test", "data.cache_dir", "data.tokenizer")
@@ -65,17 +67,23 @@ def stated_vocab_size(config: Config) -> int | None:
 
 
 def engine_on(layout: Layout, config: Config) -> Engine:
-    return Engine(
+    create = functools.partial(
+        Engine,
         config.model,
         config.optimizer,
         config.train,
         config.data.seq_len,
         layout,
         lora=config.lora,
+        documents=config.data.has_segments,
         prefix=config.data.has_prefix,
         seed=config.seed,
         weight_stats=config.log.weight_stats,
     )
+    engine = create()
+    footprint = Footprint(engine, layout, engine.batch_shape, config.model.remat, config.optimizer.offload)
+    chunks = processes.on_leader(footprint.loss_chunks)  # hosts' memories may differ, and their programs must not
+    return engine if chunks == 1 else create(loss_chunks=chunks)
 
 
 def fitting_engine(config: Config, devices: Sequence[jax.Device] | None) -> Engine:

@@ -66,7 +66,7 @@ def benchmark(
 
     step = Step(batch_size, engine.seq_len, engine.seq_len, config.optimizer.learning_rate, Position(1))
     with contextlib.closing(batches), memory.explained_out_of_memory(engine):
-        state = jax.block_until_ready(engine.initial_state())
+        state = memory.place_state(engine, engine.initial_state)
 
         def seconds_per_step(steps: int) -> float:
             nonlocal state
@@ -115,7 +115,7 @@ def _phases(engine: Engine, state: TrainState, batch: Batch, step_seconds: float
 
     def forward(state: TrainState, batch: Batch) -> jax.Array:
         weights = working_copy(engine.blueprint, engine.layout, state.all_weights)
-        return sum_over_passes(lambda rows: token_losses(engine.blueprint, weights, rows)[0].sum(), keyed(batch))
+        return sum_over_passes(lambda rows: token_losses(engine.recipe.blueprint, weights, rows)[0].sum(), keyed(batch))
 
     def gradient(state: TrainState, batch: Batch) -> jax.Array:
         return optax.tree.norm(loss_and_gradients(engine.recipe, state.weights, keyed(batch), frozen=state.frozen))
@@ -134,5 +134,5 @@ def _phases(engine: Engine, state: TrainState, batch: Batch, step_seconds: float
 
 def objective_like(settings: DataSettings, eos_id: int) -> Causal:
     """One whose rows have the same fields as the config's, and so compile to the same step."""
-    documents = DocumentMarks(eos_id, None) if settings.mask_documents or settings.examples else None
+    documents = DocumentMarks(eos_id, None) if settings.has_segments else None
     return (Prefix if settings.has_prefix else Causal)(settings.seq_len, documents)

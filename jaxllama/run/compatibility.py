@@ -18,6 +18,7 @@ _FREE_KEYS = (
     "init_from",
     "model.remat",
     "model.attention",
+    "model.fused_kernels",
     "data.valid",
     "data.test",
     "data.cache_dir",
@@ -44,6 +45,7 @@ _SKIPS = "train.skip_steps"  # free ahead of the checkpoint
 _FORK_MODEL_KEYS = (
     "model.remat",
     "model.attention",
+    "model.fused_kernels",
     *(f"model.{key}" for key in ROPE_KEYS),
     "model.init_std",
     "model.embedding_init",

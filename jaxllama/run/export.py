@@ -18,7 +18,7 @@ from jaxllama.common.console import log
 from jaxllama.common.errors import RunError, UserError, require
 from jaxllama.hf import adapter_config, config_json, names, tensor_files, tokenizer_files, verification
 from jaxllama.model.blueprint import Blueprint, WeightSpec
-from jaxllama.model.llama import Execution
+from jaxllama.model.execution import Execution
 from jaxllama.run import inference, origin, pretrained
 from jaxllama.run.origin import Origin
 

@@ -13,7 +13,6 @@ from jaxllama.parallel.settings import MeshSettings
 from jaxllama.training.engine import Engine, check_mesh
 from jaxllama.training.footprint import Footprint
 
-SAFE_SHARE = 0.85  # of the memory, so that advice holds even where the estimate is 15% low
 _LARGEST_TENSOR = 8  # beyond one host, its collectives cost more than they save
 
 

@@ -24,7 +24,7 @@ from jaxllama.run import assembly, compatibility, fitting, prepare
 from jaxllama.run.adoption import adopt
 from jaxllama.run.benchmark import objective_like
 from jaxllama.training.engine import Engine
-from jaxllama.training.footprint import Footprint, bytes_per_device
+from jaxllama.training.footprint import SAFE_SHARE, Footprint, bytes_per_device
 from jaxllama.training.saving import to_groups
 from jaxllama.training.schedule import Position
 
@@ -72,7 +72,7 @@ def plan(
     }
     if not result["fits"]:
         # Where the compiler has needed more than the estimate, it will for similar settings too.
-        room = fitting.SAFE_SHARE * limit * min(1, estimate / needed)
+        room = SAFE_SHARE * limit * min(1, estimate / needed)
         result["suggestion"] = fitting.find(config, engine, target.slices if target else 1, room)
     assembly.announce(engine)
     log.info(_as_text(result))
@@ -155,7 +155,7 @@ def _as_text(plan: dict[str, Any]) -> str:
         lines.append(f"host memory per device: {gib('host_gib_per_device')}, and as much again during a save")
     need = f"{'the compiler needs' if plan['compiled'] else 'about'} {gib('gib_per_device')} of {gib('gib_limit')}"
     if plan["fits"]:
-        is_close = not plan["compiled"] and plan["gib_per_device"] > fitting.SAFE_SHARE * plan["gib_limit"]
+        is_close = not plan["compiled"] and plan["gib_per_device"] > SAFE_SHARE * plan["gib_limit"]
         lines.append(f"fits: {need}" + ", which is close; check with --compile or `jaxllama benchmark`" * is_close)
     elif plan["suggestion"]:
         flags = " ".join(f"--config.{key}={value}" for key, value in plan["suggestion"].items())

@@ -17,7 +17,7 @@ from jaxllama.model.sampling import Sampling
 from jaxllama.parallel import processes
 from jaxllama.run.directory import RunDirectory
 from jaxllama.run.history import Course, History
-from jaxllama.training import metric_files
+from jaxllama.training import memory, metric_files
 from jaxllama.training.engine import Engine
 from jaxllama.training.evaluation import Evaluator
 from jaxllama.training.loop import Periodic, Task, run_steps
@@ -60,7 +60,7 @@ class TrainingRun:
         config, engine = self.config, self.engine
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._watchdog.watching())
-            state = self.history.restore(config, engine)
+            state = memory.place_state(engine, lambda: self.history.restore(config, engine))
             processes.on_leader(self.directory.checkpoints.remove_unfinished)
             self.directory.begin(config, self.history.step)
             stack.callback(self._writer.close)

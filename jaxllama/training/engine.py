@@ -1,5 +1,6 @@
 """The step, compiled for one model on one mesh. `train` and `benchmark` both run this."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -11,19 +12,19 @@ import numpy as np
 from jaxllama.common.batch import Batch
 from jaxllama.common.console import size
 from jaxllama.common.errors import require
-from jaxllama.kernels import attention
 from jaxllama.model.blueprint import Blueprint, Weights
-from jaxllama.model.llama import Execution
 from jaxllama.model.settings import LoraSettings, ModelSettings
 from jaxllama.optim import chain
+from jaxllama.optim.fused_adam8bit import FusedAdam8bit
 from jaxllama.optim.loss_scale import LossScaler, NoScaler, ScaleState
 from jaxllama.optim.settings import OptimizerSettings
 from jaxllama.parallel import chips, offload
 from jaxllama.parallel.layout import Layout
 from jaxllama.parallel.settings import divisors
+from jaxllama.training.kernel_choice import KernelChoice
 from jaxllama.training.schedule import Step
 from jaxllama.training.settings import TrainSettings
-from jaxllama.training.step import Controls, Recipe, Stats, TrainState, initial_state, train_step
+from jaxllama.training.step import Controls, Recipe, Stats, TrainState, cast_weights, initial_state, train_step
 
 _NO_LORA = LoraSettings()
 
@@ -40,19 +41,17 @@ class Runner:
         batch_shape: tuple[int, int],
         lora: LoraSettings = _NO_LORA,
         *,
+        documents: bool = False,
         prefix: bool = False,
+        loss_chunks: int = 1,
     ) -> None:
-        """`prefix` says whether rows will come with one, which not every kernel can attend to."""
+        """`documents` and `prefix` say which masks rows will come with, since that decides the attention kernel."""
         check_mesh(model, layout)
         self.layout = layout
         self.seq_len = seq_len
         self.batch_shape = batch_shape
-        features = {"alibi": model.position == "alibi", "dropout": model.attention_dropout > 0, "prefix": prefix}
-        work = attention.Workload(layout.device, dtype, model.head_size, seq_len, **features)
-        kernel, self.attention_note = attention.choose(model.attention, work)
-        # On an H100 a rolled loop over the layers takes 22% longer. Elsewhere unrolling only slows compilation.
-        unroll = layout.device.platform == "gpu"
-        self.blueprint = Blueprint(model, Execution(dtype, kernel, unroll, lora, layout.settings.pipeline_microbatches))
+        self.kernels = KernelChoice(model, dtype, seq_len, layout, lora, documents, prefix, loss_chunks)
+        self.blueprint = Blueprint(model, self.kernels.execution())
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """`jax.jit`, with this mesh visible to the layers and this chip's compiler options."""
@@ -76,17 +75,33 @@ class Engine(Runner):
         layout: Layout,
         *,
         lora: LoraSettings = _NO_LORA,
+        documents: bool = False,
         prefix: bool = False,
+        loss_chunks: int = 1,
         seed: int = 0,
         weight_stats: bool = False,
     ) -> None:
         batch_shape = layout.batch_shape(train.batch_size, train.microbatch_size)
-        super().__init__(model, train.dtype, seq_len, layout, batch_shape, lora, prefix=prefix)
+        super().__init__(
+            model,
+            train.dtype,
+            seq_len,
+            layout,
+            batch_shape,
+            lora,
+            documents=documents,
+            prefix=prefix,
+            loss_chunks=loss_chunks,
+        )
+        self.kernels = dataclasses.replace(self.kernels, fp8=train.fp8, optimizer=optimizer.name)
         self._batch_size, self._seed = train.batch_size, np.uint32(seed)
         trained = {name: self.blueprint.specs[name] for name in self.blueprint.trained}
         scaler = LossScaler(*train.scaling) if train.dtype == "float16" else NoScaler()
+        # Only the step takes fp8: an evaluation should score the model that an export would give.
+        stepped = Blueprint(model, self.kernels.execution()) if train.fp8 else self.blueprint
+        fused = FusedAdam8bit.create(optimizer, trained, layout) if "adamw8bit" in self.kernels.fused else None
         self.recipe = Recipe(
-            self.blueprint, layout, chain.create(optimizer, trained), scaler, train.z_loss, weight_stats
+            stepped, layout, chain.create(optimizer, trained), scaler, train.z_loss, weight_stats, fused
         )
 
         initialize = functools.partial(initial_state, self.recipe)
@@ -95,6 +110,14 @@ class Engine(Runner):
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         # Without explicit output shardings, the moments would be created whole on every device.
         self._initialize = self.jit(initialize, out_shardings=shardings, donate_argnums=1)
+        # The update has the new weights at hand, so it casts them for the next step, which need not read them again.
+        self._stepped_state = self.abstract_state
+        if layout.device.platform == "gpu" and train.dtype != "float32":
+            cast = functools.partial(cast_weights, self.recipe)
+            shapes = self._shapes._replace(cast=jax.eval_shape(cast, self._shapes.weights))
+            self._stepped_state = self._placed(shapes, layout, optimizer.offload)
+            shardings = jax.tree.map(lambda leaf: leaf.sharding, self._stepped_state)
+            self._cast = self.jit(cast, out_shardings=shardings.cast)
         self.jitted_step = self.jit(
             functools.partial(train_step, self.recipe),
             in_shardings=(shardings, layout.batch, layout.replicated),
@@ -103,6 +126,9 @@ class Engine(Runner):
         )
 
     def state_on(self, layout: Layout, *, offloaded: bool) -> TrainState:
+        return self._placed(self._shapes, layout, offloaded)
+
+    def _placed(self, shapes: TrainState, layout: Layout, offloaded: bool) -> TrainState:
         """A weight, and whatever the optimizer keeps under its name, follows its axes. The rest are counters."""
 
         def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -113,16 +139,21 @@ class Engine(Runner):
                 sharding = sharding.with_memory_kind(offload.HOST)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-        return jax.tree.map_with_path(place, self._shapes)
+        return jax.tree.map_with_path(place, shapes)
 
     def compile(self, row: Batch) -> Any:
         """The step for full batches of rows like this one, with no array created."""
         shape = (*self.batch_shape, self.seq_len)
         batch = jax.tree.map(lambda array: jax.ShapeDtypeStruct(shape, array.dtype, sharding=self.layout.batch), row)
-        return self.jitted_step.lower(self.abstract_state, batch, Controls(np.float32(0), *[self._seed] * 2)).compile()
+        return self.jitted_step.lower(self._stepped_state, batch, Controls(np.float32(0), *[self._seed] * 2)).compile()
 
     def initial_state(self, given: Weights | None = None) -> TrainState:
         return self._initialize(self._seed, given or {})
+
+    def ready(self, state: TrainState) -> TrainState:
+        """A new or restored state, with what only the step needs."""
+        is_missing = self._stepped_state.cast and not state.cast
+        return state._replace(cast=self._cast(state.weights)) if is_missing else state
 
     def initial_scale(self) -> ScaleState | None:
         return self.jit(self.recipe.scaler.init, out_shardings=self.layout.replicated)()
@@ -141,7 +172,7 @@ class Engine(Runner):
     def step(self, state: TrainState, batch: Batch, step: Step) -> tuple[TrainState, Stats]:
         """Returns before the device has finished. `state` is given up, to make room for the new one."""
         controls = Controls(np.float32(step.learning_rate), self._seed, np.uint32(step.number), self._passes(step))
-        return self.jitted_step(state, batch, controls)
+        return self.jitted_step(self.ready(state), batch, controls)
 
     def mfu(self, flops_per_second: float) -> float | None:
         """The share of the devices' peak that is useful work; None for a chip whose peak we do not know."""
@@ -157,8 +188,7 @@ class Engine(Runner):
         trained = sum(leaf.size for leaf in self.abstract_state.weights.values())
         adapters = f" ({trained:,} trainable)" if self.abstract_state.frozen else ""
         return (
-            f"model: {self.blueprint.parameter_count:,} parameters{adapters} in {self.blueprint.execution.dtype}, "
-            f"attention {self.attention_note}\n"
+            f"model: {self.blueprint.parameter_count:,} parameters{adapters} in {self.kernels}\n"
             f"devices: {self.layout.mesh.size} x {self.layout.device.device_kind} ({size(self.memory_limit)} usable) "
             f"as {self.layout}; "
             f"each step is {passes} pass(es) of {rows} rows x {self.seq_len} tokens"
@@ -172,6 +202,8 @@ class Engine(Runner):
                 f"mesh.fsdp={fsdp} does not divide model.hidden_size={width}, so weights may be copied and not split; "
                 f"use one of {divisors(math.gcd(width, fsdp))}, and give the rest to mesh.data"
             )
+        if self.kernels.fp8 and not chips.has_fp8(self.layout.device):
+            yield f"{self.layout.device.device_kind} only imitates train.fp8, more slowly than bfloat16; turn it off"
         if (padding := 1 - self._batch_size / math.prod(self.batch_shape)) > 0.1:
             yield (
                 f"{padding:.0%} of each step is padding; make train.batch_size a multiple of "

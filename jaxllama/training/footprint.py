@@ -13,6 +13,9 @@ from jaxllama.parallel import offload
 from jaxllama.parallel.layout import Layout
 from jaxllama.training.engine import Engine
 
+SAFE_SHARE = 0.85  # of the memory, so that a choice holds even where the estimate is 15% low
+_CHUNK_BYTES = 2**31  # for one chunk's logits and their gradient
+
 
 def bytes_per_device(arrays: Any, *, on_host: bool = False) -> int:
     chosen = (leaf for leaf in jax.tree.leaves(arrays) if offload.is_on_host(leaf) == on_host)
@@ -30,8 +33,20 @@ class Footprint:
     offloaded: bool
 
     def parts(self) -> dict[str, int]:
+        return self._parts(self.loss_chunks())
+
+    def loss_chunks(self) -> int:
+        """Chunks cost time, since their logits are computed twice, so there is only one unless memory is short."""
+        chunks, whole = (
+            min(math.ceil(self._logits(1) / _CHUNK_BYTES), self.engine.seq_len),
+            sum(self._parts(1).values()),
+        )
+        is_short = whole > SAFE_SHARE * self.engine.memory_limit
+        return chunks if is_short and sum(self._parts(chunks).values()) < whole else 1
+
+    def _parts(self, loss_chunks: int) -> dict[str, int]:
         state = self.engine.state_on(self.layout, offloaded=self.offloaded)
-        activations, logits = self._activations(), self._logits()
+        activations, logits = self._activations(), self._logits(loss_chunks)
         sums, of_one_pass = self._gradients()
         if self.engine.blueprint.execution.unroll and self._size("pipeline") == 1:
             # Each layer's gradient takes the place of its activations. A loop has to reserve all of them first.
@@ -87,12 +102,18 @@ class Footprint:
         return sums, sum(count * (self._itemsize if blueprint.is_cast(name) else 4) for name, count in working.items())
 
     def _activations(self) -> float:
-        model, execution, T = self.engine.blueprint.settings, self.engine.blueprint.execution, self.engine.seq_len
+        model, execution, T = (
+            self.engine.blueprint.settings,
+            self.engine.recipe.blueprint.execution,
+            self.engine.seq_len,
+        )
         tensor, stages = self._size("tensor"), self._size("pipeline")
         D, F = model.hidden_size / tensor, model.mlp_size / tensor
         Q, KV = model.num_heads * model.head_size / tensor, 2 * model.num_kv_heads * model.head_size / tensor
         # Numbers for each token. The two norms' outputs are whole, and only the gradients of weights need them.
         everything = 2 * D + 2 * Q + KV + 2 * F + (0 if execution.lora.rank else 2 * D * tensor + F)
+        if "rms_norm" in execution.fused and not execution.lora.rank:  # it keeps its output in place of its input
+            everything -= 2 * D
         if not execution.unroll:  # a loop also keeps the intermediates that would otherwise be fused away
             everything += 8 * D + 3 * F
         scores = model.num_heads / tensor * 12 / self._itemsize
@@ -105,7 +126,9 @@ class Footprint:
         layers = model.num_layers / stages * (microbatches + stages - 1)
         return self._itemsize * self._rows / microbatches * T * (layers * kept[self.remat] + at_work)
 
-    def _logits(self) -> float:
-        """They and their gradient."""
-        vocabulary = self.engine.blueprint.settings.vocab_size / self._size("tensor") / self._size("pipeline")
-        return 2 * self._itemsize * self._rows * self.engine.seq_len * vocabulary
+    def _logits(self, chunks: int) -> float:
+        """They and their gradient. Chunks also sum the head's gradient in float32."""
+        model = self.engine.blueprint.settings
+        vocabulary = model.vocab_size / self._size("tensor") / self._size("pipeline")
+        head_sum = 4 * vocabulary * model.hidden_size * (chunks > 1)
+        return 2 * self._itemsize * self._rows * self.engine.seq_len * vocabulary / chunks + head_sum

@@ -1,16 +1,22 @@
 """Says early, and with the remedy, when a run cannot fit its devices."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxllama.common.console import size
 from jaxllama.common.errors import UserError
+from jaxllama.data.loader import BATCHES_AHEAD
 from jaxllama.training.engine import Engine
 from jaxllama.training.footprint import bytes_per_device
+from jaxllama.training.step import TrainState
+
+_GAP_BYTES = 2**26
+_GAP_BYTES_PER_TOKEN = 2 * (BATCHES_AHEAD + 2) * 21  # training's and evaluation's batches, with every field
 
 
 def state_bytes(engine: Engine) -> int:
@@ -38,6 +44,22 @@ def check_state_fits(engine: Engine) -> None:
         f"{shards} and must be at least {enough}, with an fsdp that divides model.hidden_size. "
         "Or choose a smaller model. `jaxllama plan`, with the same flags, looks for settings that fit."
     )
+
+
+def place_state(engine: Engine, create: Callable[[], TrainState]) -> TrainState:
+    """Leaves a gap below the state in a GPU's memory, in which the small arrays of the run then settle.
+
+    The allocator picks the smallest gap that fits. Without this one, a batch that arrives during a step lands in the
+    middle of the free memory, and a later step, which needs one piece, fails although there is room.
+    """
+    tokens = math.prod(engine.batch_shape) * engine.seq_len // engine.layout.row_shards
+    gpus = [device for device in engine.layout.mesh.local_devices if device.platform == "gpu"]
+    gaps = [jax.device_put(np.zeros(_GAP_BYTES + _GAP_BYTES_PER_TOKEN * tokens, np.uint8), gpu) for gpu in gpus]
+    jax.block_until_ready(gaps)
+    state = jax.block_until_ready(engine.ready(create()))
+    for gap in gaps:
+        gap.delete()
+    return state
 
 
 @contextmanager

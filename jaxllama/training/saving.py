@@ -21,9 +21,11 @@ def _group_and_name(path: tuple[Any, ...]) -> tuple[str, str]:
 
 
 def to_groups(state: TrainState) -> Groups:
-    """Plain dictionaries, so that no library's types are stored. A test pins the names. The frozen base is left out."""
+    """Plain dictionaries, so that no library's types are stored. A test pins the names. Only what cannot be had
+    again goes in, so not the frozen base or the cast weights.
+    """
     groups: dict[str, dict[str, Any]] = {}
-    for path, array in jax.tree.leaves_with_path(state._replace(frozen={})):
+    for path, array in jax.tree.leaves_with_path(state._replace(frozen={}, cast=None)):
         group, name = _group_and_name(path)
         groups.setdefault(group, {})[name] = array
     return groups

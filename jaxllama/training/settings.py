@@ -45,6 +45,7 @@ class TrainSettings:
     curriculum: str = ""  # `FIRST LAST STEPS MULTIPLE`
     skip_steps: str = ""  # ranges, such as `2-2 4-7`
     dtype: str = "bfloat16"  # or `float16`, `float32`; master weights are always float32
+    fp8: bool = False  # the blocks' matrix products in 8-bit floats; evaluation stays in `bfloat16`
     loss_scale: str = "65536 1000 2"  # `INITIAL WINDOW HYSTERESIS`, for `float16`
     z_loss: float = 0.0  # the weight of the squared log-normalizer
     max_nonfinite_steps: int = 10  # this many skipped updates in a row end the run
@@ -53,6 +54,10 @@ class TrainSettings:
         require_at_least(0, "train", self, "steps", "samples", "tokens", "microbatch_size", "z_loss")
         require_at_least(1, "train", self, "batch_size", "max_nonfinite_steps")
         require_choice("train.dtype", self.dtype, DTYPES)
+        require(
+            not self.fp8 or self.dtype == "bfloat16",
+            f"train.fp8 cannot be combined with train.dtype={self.dtype}; use bfloat16",
+        )
         start, increment, _ = self.ramp or (self.batch_size, 1, 0)
         require(
             0 < start <= self.batch_size and increment and (self.batch_size - start) % increment == 0,

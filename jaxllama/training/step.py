@@ -11,6 +11,7 @@ import optax
 from jaxllama.common.batch import Batch
 from jaxllama.kernels.cross_entropy import cross_entropy
 from jaxllama.model.blueprint import Blueprint, Weights
+from jaxllama.optim.fused_adam8bit import FusedAdam8bit
 from jaxllama.optim.loss_scale import LossScaler, ScaleState
 from jaxllama.parallel import offload
 from jaxllama.parallel.layout import Layout
@@ -25,6 +26,7 @@ class TrainState(NamedTuple):
     skipped: jax.Array  # updates left out because they were not finite
     nan_losses: jax.Array  # those of them whose loss was not finite either
     skipped_in_a_row: jax.Array  # not counting the overflows that lower a loss scale
+    cast: Weights | None = None  # `weights` in the compute precision, if the update writes that too; never saved
 
     @property
     def all_weights(self) -> Weights:
@@ -59,6 +61,7 @@ class Recipe:
     scaler: LossScaler
     z_loss: float
     weight_stats: bool
+    fused_update: FusedAdam8bit | None
 
 
 def initial_state(recipe: Recipe, seed: jax.Array, given: Weights) -> TrainState:
@@ -70,11 +73,15 @@ def initial_state(recipe: Recipe, seed: jax.Array, given: Weights) -> TrainState
     return TrainState(weights, frozen, recipe.optimizer.init(weights), recipe.scaler.init(), *jnp.zeros(3, jnp.int32))
 
 
+def cast_weights(recipe: Recipe, weights: Weights) -> Weights:
+    return recipe.blueprint.compute_copy({name: w for name, w in weights.items() if recipe.blueprint.is_cast(name)})
+
+
 def token_losses(blueprint: Blueprint, weights: Weights, rows: Batch) -> tuple[jax.Array, jax.Array]:
     """Each token's cross-entropy, and the logarithm of its softmax's denominator."""
     model = blueprint.assemble(weights)
     hidden = model(rows.inputs, rows.positions, rows.segments, rows.in_prefix, rows.dropout_keys)
-    return cross_entropy(hidden, model.head_VD, rows.targets)
+    return cross_entropy(hidden, model.head_VD, rows.targets, blueprint.execution.loss_chunks)
 
 
 def with_dropout_keys(batch: Batch, controls: Controls) -> Batch:
@@ -105,14 +112,12 @@ def loss_and_gradients(
 
 def train_step(recipe: Recipe, state: TrainState, batch: Batch, controls: Controls) -> tuple[TrainState, Stats]:
     scale, batch = recipe.scaler.scale(state.loss_scale), with_dropout_keys(batch, controls)
-    loss, gradients = loss_and_gradients(recipe, state.weights, batch, scale, controls.passes, state.frozen)
-    with jax.named_scope("optimizer"):
-        grad_norm = optax.tree.norm(gradients)
-        old_moments = offload.fetch(state.optimizer, after=grad_norm)
-        direction, moments = recipe.optimizer.update(gradients, old_moments, state.weights)
-        weights = optax.tree.add_scale(state.weights, -controls.learning_rate, direction)
-        finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
-        weights, moments = optax.tree.where(finite, (weights, moments), (state.weights, old_moments))
+    loss, gradients = loss_and_gradients(
+        recipe, state.weights | (state.cast or {}), batch, scale, controls.passes, state.frozen
+    )
+    grad_norm = optax.tree.norm(gradients)
+    finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
+    weights, moments = apply_gradients(recipe, state, gradients, grad_norm, controls.learning_rate, finite)
     routine = jnp.isfinite(loss) & recipe.scaler.can_lower(state.loss_scale)
     counters = (
         state.skipped + ~finite,
@@ -120,7 +125,19 @@ def train_step(recipe: Recipe, state: TrainState, batch: Batch, controls: Contro
         jnp.where(finite, 0, state.skipped_in_a_row + ~routine),
     )
     stats = Stats(loss, grad_norm, *counters, _extras(recipe, state, gradients))
-    return TrainState(weights, state.frozen, moments, recipe.scaler.update(state.loss_scale, finite), *counters), stats
+    loss_scale, cast = recipe.scaler.update(state.loss_scale, finite), state.cast and cast_weights(recipe, weights)
+    return TrainState(weights, state.frozen, moments, loss_scale, *counters, cast), stats
+
+
+@jax.named_scope("optimizer")
+def apply_gradients(
+    recipe: Recipe, state: TrainState, gradients: Weights, grad_norm: Any, rate: Any, finite: Any
+) -> Any:
+    """The next weights and moments, which are the old ones unless `finite`."""
+    old = (state.weights, offload.fetch(state.optimizer, after=grad_norm))
+    direction, moments = recipe.optimizer.update(gradients, old[1], state.weights)
+    new = optax.tree.where(finite, (optax.tree.add_scale(state.weights, -rate, direction), moments), old)
+    return recipe.fused_update.redo(new, old, gradients, grad_norm, rate, finite) if recipe.fused_update else new
 
 
 def _extras(recipe: Recipe, state: TrainState, gradients: Weights) -> dict[str, jax.Array]:

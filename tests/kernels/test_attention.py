@@ -1,5 +1,4 @@
 import functools
-import types
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +7,8 @@ import pytest
 
 from jaxllama.common.errors import UserError
 from jaxllama.kernels import attention
+from jaxllama.kernels.flash import ranges
+from jaxllama.kernels.plain_attention import visible
 from jaxllama.kernels.splash import splash
 from jaxllama.parallel import layout
 from jaxllama.parallel.targets import Target
@@ -57,6 +58,17 @@ def test_cudnn_matches_the_definition(length, masks):
     assert max(relative_errors("cudnn", jnp.bfloat16, length, masks)) < 1e-2
 
 
+def test_ranges_say_what_the_mask_does():
+    rng = np.random.default_rng(0)
+    starts = rng.random((50, 23)) < rng.random((50, 1)) ** 2
+    places, segments = np.arange(23), np.cumsum(starts, axis=1)
+    prefix_lengths = np.take_along_axis(rng.integers(0, 9, (50, 24)), segments, axis=1)
+    in_prefix = places - np.maximum.accumulate(places * starts, axis=1) < prefix_lengths
+    expected = visible(attention.Pattern(segments, in_prefix), places, 23)
+    keys, queries = ((places >= x[:, 0, :, None]) & (places < x[:, 1, :, None]) for x in ranges(segments, in_prefix))
+    assert (keys == expected).all() and (queries == expected.swapaxes(1, 2)).all()
+
+
 def test_a_kernel_that_cannot_run_is_refused_and_auto_says_why_it_was_passed_over():
     work = attention.Workload(jax.devices("cpu")[0], "bfloat16", 64, 128)
     with pytest.raises(UserError, match=r"model\.attention=cudnn cannot run here: it needs an NVIDIA GPU"):
@@ -75,13 +87,13 @@ def test_a_kernel_that_cannot_run_is_refused_and_auto_says_why_it_was_passed_ove
         ({"dropout": True}, "blockwise"),
     ],
 )
-def test_an_h100_gets_cudnn_unless_that_would_change_the_result(changes, kernel):
-    h100 = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 80GB HBM3", compute_capability="9.0")
-    work = attention.Workload(**{"device": h100, "dtype": "bfloat16", "head_size": 128, "seq_len": 2048, **changes})
+def test_an_a100_gets_cudnn_unless_that_would_change_the_result(changes, kernel):
+    a100 = Target.parse("a100-1").chip
+    work = attention.Workload(**{"device": a100, "dtype": "bfloat16", "head_size": 128, "seq_len": 2048, **changes})
     assert attention.choose("auto", work)[0] == kernel
 
 
-@pytest.mark.parametrize("kernel", ["blockwise", pytest.param("cudnn", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kernel", ["blockwise", *(pytest.param(k, marks=pytest.mark.gpu) for k in ("cudnn", "flash"))])
 def test_a_masked_kernel_works_inside_stages_and_replicas(kernel):
     def attend(*qkv_and_pattern):
         inner = layout.map_over(("pipeline",), functools.partial(attention.attend, kernel))
@@ -119,6 +131,6 @@ def test_blockwise_applies_alibi_and_drops_what_the_reference_does():
 
 @pytest.mark.parametrize(("kernel", "growth"), [("blockwise", 4), ("reference", 16)])
 def test_only_the_reference_needs_quadratic_memory(kernel, growth):
-    programs = (f.lower(*rest).compile() for f, *rest in (gradients_with_every_option(kernel, n) for n in (1024, 4096)))
+    programs = (f.lower(*rest).compile() for f, *rest in (gradients_with_every_option(kernel, n) for n in (2048, 8192)))
     short, long = (program.memory_analysis().temp_size_in_bytes for program in programs)
     assert long / short == pytest.approx(growth, rel=0.25)

@@ -11,7 +11,7 @@ from jaxllama.common.batch import Batch
 from jaxllama.config import loading
 from jaxllama.hf import config_json, names
 from jaxllama.model.blueprint import Blueprint
-from jaxllama.model.llama import Execution
+from jaxllama.model.execution import Execution
 from jaxllama.model.settings import REMAT_POLICIES, ModelSettings
 from jaxllama.parallel.layout import Layout
 from jaxllama.parallel.settings import MeshSettings

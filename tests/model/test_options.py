@@ -13,8 +13,8 @@ from jaxllama.data.objectives import Packed
 from jaxllama.kernels.dropout import dropout
 from jaxllama.model.activations import ACTIVATIONS
 from jaxllama.model.blueprint import Blueprint
+from jaxllama.model.execution import Execution
 from jaxllama.model.layers import LayerNorm
-from jaxllama.model.llama import Execution
 from jaxllama.model.positions import alibi_slopes
 from jaxllama.model.settings import ModelSettings
 from jaxllama.training.step import token_losses

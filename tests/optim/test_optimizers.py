@@ -5,15 +5,36 @@ import optax
 import pytest
 
 from jaxllama.config import loading
+from jaxllama.kernels import codes
 from jaxllama.model.blueprint import Blueprint, WeightSpec
-from jaxllama.model.llama import Execution
+from jaxllama.model.execution import Execution
 from jaxllama.optim import adam8bit, chain
 from jaxllama.optim.loss_scale import LossScaler
 from jaxllama.optim.settings import OptimizerSettings
 
 
+def code_book(signed):
+    """Built as bitsandbytes describes it: each decade down from 1 gets half the codes of the one above."""
+    values = [0.0, 1.0]
+    for decade in range(7):
+        edges = np.linspace(0.1, 1, 2 ** (decade + (not signed)) + 1)
+        middles = (edges[1:] + edges[:-1]) / 2 * 10.0 ** (decade - 6)
+        values += [*middles, *(-middles if signed else ())]
+    return np.sort(values)
+
+
+@pytest.mark.parametrize("signed", [True, False])
+def test_the_arithmetic_agrees_with_a_search_of_the_book(signed):
+    book, rng = code_book(signed), np.random.default_rng(0)
+    np.testing.assert_allclose(codes.decode(jnp.arange(256), signed), book, rtol=1e-6)
+    drawn = 10 ** rng.uniform(-8, 0, 20000) * rng.choice([-1, 1] if signed else [1], 20000)
+    values = np.float32([*drawn, *book, -1 if signed else 0])
+    nearest = np.abs(values[:, None] - book).argmin(axis=1)
+    assert (codes.encode(values, signed) == nearest - ((book[nearest] == 0) & (values < 0))).all()
+
+
 def test_the_code_books_are_those_of_bitsandbytes():
-    signed, unsigned = adam8bit.code_book(True), adam8bit.code_book(False)
+    signed, unsigned = (np.asarray(codes.decode(jnp.arange(256), signed)) for signed in (True, False))
     assert signed[[0, 127, 128, 255]] == pytest.approx([-0.99296875, 0, 5.5e-7, 1])
     assert [*unsigned[[0, 1, 254]], unsigned.sum()] == pytest.approx([0, 3.25e-7, 0.99648437, 75.105263])
 
@@ -39,7 +60,7 @@ def test_each_block_gets_its_own_scale_and_each_value_its_nearest_code():
     found = np.asarray(jax.jit(lambda x: adam8bit.dequantize(adam8bit.quantize(x, True), True))(values))
     for row, first in np.ndindex(3, 3):
         block = (row, slice(256 * first, 256 * (first + 1)))
-        choices = np.abs(values[block]).max() * adam8bit.code_book(True)
+        choices = np.abs(values[block]).max() * code_book(True)
         nearest = choices[np.abs(values[block][:, None] - choices).argmin(axis=1)]
         np.testing.assert_allclose(found[block], nearest, rtol=1e-5, atol=1e-6 * choices[-1])
 

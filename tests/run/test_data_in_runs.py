@@ -15,7 +15,7 @@ from jaxllama.common.errors import UserError
 from jaxllama.data import tokenizing
 from jaxllama.data.objectives import Causal, DocumentMarks
 from jaxllama.model.blueprint import Blueprint
-from jaxllama.model.llama import Execution
+from jaxllama.model.execution import Execution
 from jaxllama.run import show_batch as showing
 from tests import support
 from tests.support import assert_same_state, before_each_step, lines

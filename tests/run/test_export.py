@@ -12,7 +12,7 @@ from jaxllama.config import schema
 from jaxllama.data.tokenizers import loading
 from jaxllama.hf import tensor_files
 from jaxllama.model.blueprint import Blueprint
-from jaxllama.model.llama import Execution
+from jaxllama.model.execution import Execution
 from jaxllama.run import pretrained
 from jaxllama.run.export import export
 from tests import support

@@ -23,7 +23,7 @@ from jaxllama.data.tokenizers.loading import load as load_tokenizer
 from jaxllama.hf import tensor_files, tokenizer_files
 from jaxllama.model import sampling
 from jaxllama.model.blueprint import Blueprint
-from jaxllama.model.llama import Execution
+from jaxllama.model.execution import Execution
 from jaxllama.model.settings import ModelSettings
 from jaxllama.run import inference, launch, origin, pretrained
 from jaxllama.run.adoption import adopt

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from jaxllama.kernels import fused
 from tests import support
 
 pytestmark = pytest.mark.slow
@@ -43,12 +44,18 @@ def empty_environment(folder):
         pytest.skip("needs python3.12, micromamba or conda")
 
 
-def test_the_wheel_trains_resumes_and_exports(tmp_path):
-    empty_environment(tmp_path / "env")
-    python, jaxllama = (tmp_path / "env" / "bin" / name for name in ("python", "jaxllama"))
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, support.ROOT)
-    run(python, "-m", "pip", "install", "--no-compile", *tmp_path.glob("*.whl"))
-    assert list(tmp_path.glob("env/lib/python3.12/site-packages/jaxllama/py.typed"))
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    empty_environment(folder / "env")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, support.ROOT)
+    run(folder / "env" / "bin" / "python", "-m", "pip", "install", "--no-compile", *folder.glob("*.whl"))
+    return folder / "env"
+
+
+def test_the_wheel_trains_resumes_and_exports(environment, tmp_path):
+    python, jaxllama = (environment / "bin" / name for name in ("python", "jaxllama"))
+    assert list(environment.glob("lib/python3.12/site-packages/jaxllama/py.typed"))
 
     flags = ["--config=tiny", "--config.train.steps=100", "--config.run_dir=runs/example"]
     first = run(jaxllama, "train", *flags, "--config.stop.every_steps=50", cwd=tmp_path)
@@ -63,3 +70,12 @@ def test_the_wheel_trains_resumes_and_exports(tmp_path):
     assert losses[100] < losses[0] - 1.5
     assert list(tmp_path.glob("example-hf/*.safetensors"))
     shutil.rmtree(tmp_path / "env")  # pytest would keep its gigabyte
+
+
+def test_the_gpu_kernels_in_the_interpreter(environment):
+    """With the newest JAX that is allowed to use them."""
+    python = environment / "bin" / "python"
+    run(python, "-m", "pip", "install", "--no-compile", "pytest", "jax<{}.{}".format(*fused.FIRST_UNCHECKED_JAX))
+    files = ("tests/kernels/test_hopper.py", "tests/training/test_fused_step.py")
+    summary = run(python, "-m", "pytest", "-q", "-m", "interpreted", *files, cwd=support.ROOT).stdout.splitlines()[-1]
+    assert "passed" in summary and "skipped" not in summary

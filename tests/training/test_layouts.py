@@ -14,6 +14,8 @@ from jaxllama.data.objectives import Causal, DocumentMarks, Packed, Prefix
 from jaxllama.parallel.layout import Layout
 from jaxllama.parallel.targets import Target
 from jaxllama.run import assembly
+from jaxllama.training import footprint
+from jaxllama.training.engine import Engine
 from jaxllama.training.schedule import Position, Step
 from jaxllama.training.step import loss_and_gradients
 from tests import support
@@ -105,6 +107,15 @@ def test_each_kind_of_parallelism_matches_one_device(devices, layout):
 )
 def test_the_axes_compose_with_each_other_and_with_every_recipe(devices, layout, recipe):
     assert numbers(devices, **layout, **recipe) == pytest.approx(numbers(1, **recipe), rel=1e-4)
+
+
+def test_the_loss_is_chunked_when_memory_is_short_and_gives_the_same_numbers(monkeypatch):
+    expected, layout = numbers(1), {"mesh__tensor": 2, "model__remat": "keep_matmuls"}
+    monkeypatch.setattr(footprint, "_CHUNK_BYTES", 20000)
+    assert "chunks" not in engine_on.__wrapped__(4, **layout).describe()
+    monkeypatch.setattr(Engine, "memory_limit", 1)
+    assert "loss in 3 chunks" in engine_on(4, **layout).describe()
+    assert numbers(4, **layout) == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("like", [None, Target.parse("h100-4").chip], ids=["scanned", "unrolled"])

@@ -1,0 +1,44 @@
+"""Attention with any pattern on Hopper GPUs: turns the pattern into ranges, and pads to the kernel's sizes."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxllama.kernels.dropout import random_words
+from jaxllama.kernels.plain_attention import Pattern
+
+
+def ranges(segments_BT: jax.Array, in_prefix_BT: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The keys that each query sees, and the queries that see each key, as starts and stops along the middle axis.
+
+    A segment is one run of places, and its prefix comes first.
+    """
+    T = segments_BT.shape[1]
+    places_BT = jnp.broadcast_to(jnp.arange(T), segments_BT.shape)
+    is_first_BT = (segments_BT != jnp.roll(segments_BT, 1, axis=1)) | (places_BT == 0)
+    is_last_BT = jnp.roll(is_first_BT, -1, axis=1)
+
+    def stop_after(is_end_BT: jax.Array) -> jax.Array:
+        return jax.lax.cummin(jnp.where(is_end_BT, places_BT + 1, T), axis=1, reverse=True)
+
+    start_BT = jax.lax.cummax(jnp.where(is_first_BT, places_BT, 0), axis=1)
+    keys = (start_BT, stop_after(is_last_BT | ~jnp.roll(in_prefix_BT, -1, axis=1)))
+    queries = (jnp.where(in_prefix_BT, start_BT, places_BT), stop_after(is_last_BT))
+    return jnp.stack(keys, axis=1), jnp.stack(queries, axis=1)
+
+
+def flash(rate: float, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern) -> jax.Array:
+    from jaxllama.kernels.hopper import flash as kernel  # takes a second, and only GPUs need it
+    from jaxllama.kernels.hopper.flash_blocks import SIZE
+
+    B, T, _, E = q_BTHE.shape
+    extra = ((0, 0), (0, -T % SIZE))
+    segments_BT = jnp.zeros((B, T), jnp.int32) if pattern.segments_BT is None else pattern.segments_BT
+    in_prefix_BT = jnp.zeros((B, T), bool) if pattern.in_prefix_BT is None else pattern.in_prefix_BT
+    # The padding is a segment of its own, and its channels are zero.
+    keys, queries = ranges(jnp.pad(segments_BT, extra, constant_values=-1), jnp.pad(in_prefix_BT, extra))
+    words_BHT = None
+    if rate and pattern.dropout_keys_BH is not None:
+        words_BHT = jnp.pad(random_words(pattern.dropout_keys_BH, (T,)), ((0, 0), *extra))
+    padded = (jnp.pad(x, (*extra, (0, 0), (0, -E % SIZE))) for x in (q_BTHE, k_BSKE, v_BSKE))
+    mixed_BTHE = kernel.attend(E**-0.5, rate, *padded, kernel.Pattern(keys, queries, pattern.alibi_slopes_H, words_BHT))
+    return mixed_BTHE[:, :T, :, :E]

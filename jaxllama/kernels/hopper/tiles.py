@@ -1,0 +1,31 @@
+"""What the kernels here have in common: how tiles lie in shared memory, and how a kernel is launched."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as gpu
+
+MULTIPROCESSORS = 132  # of an H100 or H200; a card with fewer is only slower
+
+
+def swizzled(dtype: Any) -> tuple[Any, ...]:
+    """The arrangement that the tensor cores read. A tile's width must be a multiple of 128 bytes."""
+    return gpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize)), gpu.SwizzleTransform(128)
+
+
+def tiles(shape: tuple[int, ...], dtype: Any) -> Any:
+    return gpu.SMEM(shape, dtype, transforms=swizzled(dtype))
+
+
+def launcher(body: Callable[..., None], outputs: Any, grid: dict[str, int], scratch: Any = (), **options: Any) -> Any:
+    """`body` gets the inputs, the outputs and the scratch space. Neighbours on the last grid axis run together."""
+    return gpu.kernel(
+        body,
+        out_type=outputs,
+        scratch_types=scratch,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        compiler_params=gpu.CompilerParams(approx_math=True),
+        **options,
+    )

@@ -1,0 +1,17 @@
+"""How a model is computed and adapted. None of it changes the base weights' shapes or meaning."""
+
+from dataclasses import dataclass, field
+
+from jaxllama.model.settings import LoraSettings
+
+
+@dataclass(frozen=True)
+class Execution:
+    dtype: str = "float32"
+    attention: str = "reference"
+    unroll: bool = False
+    lora: LoraSettings = field(default_factory=LoraSettings)
+    pipeline_microbatches: int = 0
+    fused: tuple[str, ...] = ()  # the operations that take a fused kernel and not its plain twin
+    fp8: bool = False
+    loss_chunks: int = 1

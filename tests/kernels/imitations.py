@@ -1,0 +1,58 @@
+"""Plain JAX in place of each kernel's work on one device. The interpreter cannot run the kernels on several at once."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxllama.kernels import codes
+from jaxllama.kernels.hopper import adam8bit, flash, fp8, matmul, rms_norm
+
+
+def wide(*arrays):
+    return [array.astype(jnp.float32) for array in arrays]
+
+
+def normalize(eps, x, gain):
+    scales = jax.lax.rsqrt(jnp.mean(wide(x)[0] ** 2, axis=-1, keepdims=True) + eps)
+    return (x * scales * gain).astype(x.dtype), scales
+
+
+def gradients(y, scales, gain, d_residual, d_y):
+    y, d_y = wide(y, d_y)
+    d_x = d_residual + scales * (d_y * gain - y / gain * jnp.mean(d_y * y, axis=-1, keepdims=True))
+    return d_x.astype(d_residual.dtype), d_y * y / gain
+
+
+def matmul_then(finish, x, kernel, *extras, transposed):
+    return tuple(y.astype(x.dtype) for y in finish(*wide(x @ (kernel.T if transposed else kernel), *extras)))
+
+
+def round_both_ways(dtype, x, factor):
+    return (x * factor).astype(dtype), jnp.moveaxis(x * factor, -1, 0).astype(dtype)
+
+
+def attend(scale, rate, q, k, v, pattern):
+    places = jnp.arange(q.shape[1])
+    mask = (places >= pattern.keys_B2T[:, :1, :, None]) & (places < pattern.keys_B2T[:, 1:, :, None])
+    return jax.nn.dot_product_attention(*wide(q, k, v), mask=mask, scale=scale).astype(q.dtype)
+
+
+def update(adam, step, gradient, weight, *stored):
+    def blocks(array):
+        return array.reshape(*stored[1].shape, codes.BLOCK)
+
+    g = blocks(gradient) * step.clipping
+    mu, nu = (codes.decode(blocks(stored[i]), signed=i == 0) * stored[i + 1][..., None] for i in (0, 2))
+    mu, nu = adam.beta1 * mu + (1 - adam.beta1) * g, adam.beta2 * nu + (1 - adam.beta2) * g * g
+    direction = mu * step.mu_correction / (jnp.sqrt(nu * step.nu_correction) + adam.eps)
+    new = [weight - step.learning_rate * (direction.reshape(weight.shape) + adam.weight_decay * weight)]
+    for moment, signed in ((mu, True), (nu, False)):
+        scales = jnp.abs(moment).max(axis=-1)
+        new += [codes.encode(moment / scales[..., None], signed).reshape(weight.shape), scales]
+    return tuple(jnp.where(step.applies, *pair) for pair in zip(new, (weight, *stored), strict=True))
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    kernels = [(rms_norm, normalize), (rms_norm, gradients), (matmul, matmul_then), (fp8, round_both_ways)]
+    for module, imitation in (*kernels, (flash, attend), (adam8bit, update)):
+        monkeypatch.setattr(module, imitation.__name__, imitation)

@@ -1,0 +1,114 @@
+"""Each fused kernel against its plain twin in float32: on a GPU at full size, and small in the interpreter."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxllama.kernels.flash import flash
+from jaxllama.kernels.fp8 import Product, fp8_matmul
+from jaxllama.kernels.hopper import matmul
+from jaxllama.kernels.plain_attention import Pattern, reference
+from jaxllama.kernels.rms_norm import fused_rms_norm, rms_norm
+from jaxllama.kernels.swiglu import fused_swiglu
+from jaxllama.parallel.layout import map_over
+
+
+def size(on_gpu, interpreted):
+    return on_gpu if jax.default_backend() == "gpu" else interpreted
+
+
+def worst_error(fused, twin, inputs, rng, twin_dtype=jnp.float32):
+    """Over the outputs and the gradients."""
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def results(function, inputs, cotangents):
+        outputs, pullback = jax.vjp(function, *inputs)
+        cotangents = jax.tree.map(lambda cotangent, output: cotangent.astype(output.dtype), cotangents, outputs)
+        return jax.tree.leaves((outputs, pullback(cotangents)))
+
+    cotangents = jax.tree.map(lambda output: normal(rng, output.shape), jax.eval_shape(twin, *inputs))
+    found = results(fused, inputs, cotangents)
+    with jax.default_matmul_precision("highest" if twin_dtype == jnp.float32 else "default"):
+        expected = results(twin, [np.asarray(x, twin_dtype) for x in inputs], cotangents)
+    pairs = zip(*([np.float64(x) for x in side] for side in (found, expected)), strict=True)
+    return np.max([np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in pairs])
+
+
+def normal(rng, shape, dtype=jnp.bfloat16, std=1):
+    return (std * rng.standard_normal(shape, np.float32)).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("head_size", "group", "document", "options"),
+    [
+        (64, 2, 0, ""),
+        (128, 1, 150, "float16"),
+        (64, 2, 2, "alibi"),
+        (24, 2, 100, "prefix alibi dropout"),
+        (80, 1, 0, "prefix dropout"),
+    ],
+)
+def test_flash(hopper, fresh, head_size, group, document, options):
+    B, T, K = size((3, 1531, 3), (1, 203, 1))
+    dtype = jnp.float16 if "float16" in options else jnp.bfloat16
+    qkv = [normal(fresh, (B, T, heads, head_size), dtype) for heads in (K * group, K, K)]
+    starts, places = fresh.random((B, T)) * document < bool(document), np.arange(T)
+    pattern = Pattern(
+        np.cumsum(starts, axis=1, dtype=np.int32) if document else None,
+        places - np.maximum.accumulate(places * starts, axis=1) < 70 if "prefix" in options else None,
+        np.geomspace(0.5, 0.004, K * group, dtype=np.float32) if "alibi" in options else None,
+        jax.random.split(jax.random.key(fresh.integers(2**31)), (B, K * group)) if "dropout" in options else None,
+    )
+    fused, twin = (functools.partial(kernel, 0.25, pattern=pattern) for kernel in (flash, reference))
+    assert worst_error(fused, twin, qkv, fresh) < 5e-3
+
+
+@pytest.mark.parametrize("width", [128, 768, 5120])
+def test_rms_norm(hopper, fresh, width):
+    x, gain = normal(fresh, (*size((3, 701), (2, 3)), width), std=30), normal(fresh, width, np.float32)
+    x[0, 1], gain[:3] = 0, (0, 1e-30, -1e-9)
+    fused, twin = (functools.partial(norm, 10.0) for norm in (fused_rms_norm, rms_norm))
+    assert worst_error(fused, twin, [x, gain], fresh) < 5e-3
+
+
+def plain_swiglu(x, gate, up, down):
+    return (jax.nn.silu(gate) * (x @ up)) @ down
+
+
+def swiglu_inputs(rng, B, T, D, F, dtype=jnp.bfloat16):
+    x, gate = normal(rng, (B, T, D), dtype), normal(rng, (B, T, F), dtype, std=2)
+    gate[0, 0, :2] = (-200, 200)  # where the exponential overflows
+    return [x, gate, normal(rng, (D, F), dtype, D**-0.5), normal(rng, (F, D), dtype, F**-0.5)]
+
+
+@pytest.mark.parametrize("shape", ["one step", "many tiles", "float16"])
+def test_swiglu(hopper, fresh, monkeypatch, shape):
+    monkeypatch.setattr(matmul, "MULTIPROCESSORS", size(matmul.MULTIPROCESSORS, 1))  # so that each takes turns
+    sizes = size((3, 1731, 704, 1664), (1, 150, 192, 256)) if shape == "many tiles" else (2, 1, 64, 64)
+    inputs = swiglu_inputs(fresh, *sizes, jnp.float16 if shape == "float16" else jnp.bfloat16)
+    assert worst_error(functools.partial(fused_swiglu, False), plain_swiglu, inputs, fresh) < 1e-2
+
+
+def test_fp8_rounding(hopper, fresh):
+    B, T, I, O = size((3, 688, 720, 1104), (2, 24, 144, 48))  # noqa: E741
+    fused, twin = (functools.partial(fp8_matmul, Product("width", "mlp", fused)) for fused in (True, False))
+    inputs = [normal(fresh, (B, T, I), std=50), normal(fresh, (I, O), std=0.01)]
+    assert worst_error(fused, twin, inputs, fresh, twin_dtype=jnp.bfloat16) < 1e-3
+
+
+@pytest.mark.gpu
+def test_kernels_work_inside_stages_and_replicas(fresh):
+    def layer(norm, mlp, gain, x, *rest):
+        residual, normalized = norm(1e-5, x, gain)
+        return residual + mlp(normalized, *rest)
+
+    def mapped(*inputs):
+        fused = functools.partial(layer, fused_rms_norm, functools.partial(fused_swiglu, True))
+        staged = map_over(("data",), map_over(("pipeline",), fused))
+        return staged(*(x[None, None] for x in inputs))[0, 0]
+
+    inputs = [normal(fresh, 256, np.float32), *swiglu_inputs(fresh, 2, 333, 256, 384)]
+    assert worst_error(mapped, functools.partial(layer, rms_norm, plain_swiglu), inputs, fresh) < 1e-2

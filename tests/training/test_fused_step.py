@@ -1,0 +1,171 @@
+"""Whole steps with the fused kernels give the numbers of the plain ones."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from jaxllama.config import schema
+from jaxllama.data.loader import Loader
+from jaxllama.data.objectives import Causal, DocumentMarks
+from jaxllama.optim.adam8bit import dequantize
+from jaxllama.parallel.layout import Layout
+from jaxllama.parallel.targets import Target
+from jaxllama.run import assembly
+from jaxllama.training.saving import to_groups
+from jaxllama.training.schedule import Position, Step
+from jaxllama.training.step import apply_gradients, loss_and_gradients
+from tests import support
+from tests.kernels import imitations
+
+B, T = 2, 30
+BASE = {
+    **{"model.num_layers": 2, "model.hidden_size": 128, "model.num_heads": 2, "model.mlp_size": 256},
+    **{"model.vocab_size": 40, "data.seq_len": T, "train.batch_size": B},
+}
+
+
+def engine_on(chip, devices=1, **changes):
+    config = schema.from_flat(BASE | support.dotted(changes))
+    return assembly.engine_on(Layout.create(config.mesh, jax.devices()[:devices], chip), config)
+
+
+def batch_for(engine):
+    def row(number):
+        return Causal(T, DocumentMarks(0, None)).row(np.random.default_rng(number).integers(0, 9, T + 1))
+
+    return Loader(row, engine.layout.batch, engine.batch_shape).batch(0, B)
+
+
+def gradients(engine):
+    state = engine.initial_state()
+    found = engine.jit(lambda *inputs: loss_and_gradients(engine.recipe, *inputs))(state.weights, batch_for(engine))
+    return jax.device_get(found)
+
+
+def assert_close(found, expected, tolerance):
+    errors = jax.tree.map(lambda ours, theirs: np.linalg.norm(ours - theirs) / np.linalg.norm(theirs), found, expected)
+    assert np.max(jax.tree.leaves(errors)) < tolerance, errors
+
+
+@pytest.fixture(scope="module")
+def exact():
+    return gradients(engine_on(None, train__dtype="float32"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "changes",
+    [{"model__remat": "keep_matmuls"}, {"model__remat": "full", "train__microbatch_size": 1}, {"train__fp8": True}],
+    ids=str,
+)
+def test_gradients_on_a_gpu(exact, changes):
+    engine = engine_on(None, **changes)
+    assert "rms_norm" in engine.kernels.fused
+    assert_close(gradients(engine), exact, 0.2 if "train__fp8" in changes else 0.04)
+
+
+@pytest.fixture
+def imitated(monkeypatch):
+    imitations.install(monkeypatch)
+    return Target.parse("h100-1").chip
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"mesh__tensor": 2, "model__remat": "keep_matmuls"},
+        {"mesh__pipeline": 2, "mesh__data": 2, "model__remat": "full"},
+        {"mesh__tensor": 2, "train__fp8": True},
+    ],
+    ids=str,
+)
+def test_gradients_on_a_mesh(imitated, exact, changes):
+    engine = engine_on(imitated, 4, **changes)
+    assert "rms_norm" in engine.kernels.fused
+    assert_close(gradients(engine), exact, 0.2 if "train__fp8" in changes else 0.04)
+
+
+def test_a_length_that_the_mesh_does_not_divide_stays_whole(imitated):
+    def hidden(engine):
+        apply = engine.jit(lambda weights: engine.blueprint.assemble(engine.blueprint.compute_copy(weights))(tokens))
+        return np.float32(apply(engine.initial_state().weights))
+
+    tokens = np.int32([[3], [5]])
+    assert_close(hidden(engine_on(imitated, 2, mesh__tensor=2)), hidden(engine_on(None, train__dtype="float32")), 0.02)
+
+
+def test_on_a_gpu_the_update_hands_the_next_step_its_cast_weights():
+    chips = (None, Target.parse("h100-1").chip)
+    losses = []
+    for engine in (engine_on(chip, model__fused_kernels=False, model__attention="blockwise") for chip in chips):
+        state = engine.initial_state()
+        for number in (1, 2, 3):
+            state, stats = engine.step(state, batch_for(engine), Step(B, T, T, 1e-3, Position(number)))
+            losses.append(stats.loss)
+    assert losses[3:] == pytest.approx(losses[:3], rel=2e-3) and losses[2] < 0.9 * losses[0]
+    assert jax.tree.structure(to_groups(state)) == jax.tree.structure(to_groups(engine.abstract_state))
+    assert state.cast and all((w == state.weights[name].astype("bfloat16")).all() for name, w in state.cast.items())
+
+
+def check_8bit_updates(chip, rng, devices=1, **changes):
+    """Each starts from the plain twin's state, so that one code rounded the other way does not grow."""
+    sizes = {"model__hidden_size": 256, "model__num_layers": 1, "model__head_size": 8, "model__mlp_size": 16}
+    if jax.default_backend() == "gpu":
+        sizes = {"model__hidden_size": 768, "model__num_layers": 3, "model__mlp_size": 1000}
+    recipe = {**sizes, "optimizer__name": "adamw8bit", "optimizer__eps": 1e-4, **changes}
+    fused, plain = (engine_on(chip, devices, model__fused_kernels=on, **recipe) for on in (True, False))
+    assert fused.recipe.fused_update.shardings and not plain.recipe.fused_update
+    updates = [engine.jit(functools.partial(apply_gradients, engine.recipe)) for engine in (fused, plain)]
+    state = plain.initial_state()
+    for size, finite in ((1e-5, True), (1.0, True), (np.nan, False)):  # unclipped, clipped, skipped
+        drawn = {
+            name: rng.normal(size=w.shape) * 10 ** rng.uniform(-3, 0, w.shape) for name, w in state.weights.items()
+        }
+        given = {name: np.float32((size * g).astype(jax.numpy.bfloat16)) for name, g in drawn.items()}
+        found, expected = (update(state, given, optax.tree.norm(given), 0.1, finite) for update in updates)
+        if not finite:
+            jax.tree.map(np.testing.assert_array_equal, found, (state.weights, state.optimizer))
+            continue
+        assert_close(*(optax.tree.sub(weights, state.weights) for weights, _ in (found, expected)), 1e-4)
+        assert_close(moments(found[1]["adam8bit"]), moments(expected[1]["adam8bit"]), 1e-3)
+        state = state._replace(weights=expected[0], optimizer=expected[1])
+
+
+def moments(state):
+    sides = ((state.mu, True), (state.nu, False))
+    return state.count, [np.float64(dequantize(stored, signed)) for side, signed in sides for stored in side.values()]
+
+
+def test_the_8bit_update(hopper, fresh):
+    check_8bit_updates(hopper, fresh)
+
+
+def test_the_8bit_update_on_a_mesh(imitated, fresh):
+    check_8bit_updates(imitated, fresh, 2, mesh__tensor=2, optimizer__clip_norm=0)
+
+
+@pytest.mark.parametrize(
+    ("target", "version", "changes", "expected"),
+    [
+        ("h100-1", (0, 11, 2), {}, "bfloat16, attention flash, fused rms_norm + swiglu"),
+        ("h100-1", (0, 11, 2), {"model__head_size": 128}, "attention cudnn, fused"),
+        ("h100-1", (0, 11, 2), {"model__head_size": 128, "data__mask_documents": True}, "attention flash, fused"),
+        ("h100-1", (0, 11, 2), {"model__head_size": 128, "model__position": "alibi"}, "attention flash, fused"),
+        ("h200-1", (0, 12, 1), {"optimizer__name": "adamw8bit"}, "fused rms_norm + swiglu + adamw8bit"),
+        ("h100-1", (0, 12, 1), {"train__fp8": True}, "fused rms_norm + fp8, plain swiglu (it does not compute in"),
+        ("h100-1", (0, 12, 1), {"model__activation": "geglu"}, "plain swiglu (it needs model.activation=swiglu)"),
+        ("h100-1", (0, 12, 1), {"lora__rank": 2, "lora__targets": "up"}, "plain swiglu (it does not apply LoRA"),
+        ("h100-1", (0, 12, 1), {"model__mlp_size": 200}, "plain swiglu (it needs a multiple of 64"),
+        ("h100-1", (0, 12, 1), {"train__dtype": "float16"}, "fused swiglu, plain rms_norm (it needs train.dtype"),
+        ("h100-1", (0, 12, 1), {"model__fused_kernels": False}, "cudnn (not flash: model.fused_kernels is off), plain"),
+        ("h100-1", (0, 10, 2), {}, "plain rms_norm + swiglu (it needs JAX 0.11.2 to 0.12"),
+        ("h100-1", (0, 13, 0), {}, "plain rms_norm + swiglu (it needs JAX 0.11.2 to 0.12"),
+        ("b200-1", (0, 12, 1), {}, "cudnn (not flash: it needs a Hopper GPU), plain rms_norm + swiglu (it needs a"),
+    ],
+)
+def test_start_up_says_which_kernels_are_fused_and_why_others_are_not(monkeypatch, target, version, changes, expected):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    assert expected in engine_on(Target.parse(target).chip, **changes).describe()
