@@ -112,7 +112,8 @@ class Pod:
 
     def call(self, command: Sequence[str]) -> str:
         code, out, err = _run(command, CALL_SECONDS)
-        if code:
+        # `scp` exits 0 after skipping a slice it cannot reach, which would then lack the code that it is to install.
+        if code or "Could not prepare all" in err:
             raise GcloudError(f"`{' '.join(command[:5])}` failed: {_last_lines(err)}")
         return out
 

@@ -126,6 +126,8 @@ def gcloud(world, words):
     everywhere = given.node == given.worker == "all"
     # A slice that cannot be reached is skipped with a warning, and the exit status is 0.
     reached = [home for home in homes(world)[: 2 if everywhere else 1] if not (home / "unreachable").exists()]
+    if everywhere and len(reached) < 2:
+        print(f"WARNING: Could not prepare all {len(specs)} nodes, attempting to ssh into the rest.", file=sys.stderr)
     if given.verb == "ssh":
         return _ssh(world, resource, reached, given.command)
     for home in reached:

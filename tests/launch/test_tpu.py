@@ -162,6 +162,8 @@ def test_a_skipped_slice_a_failed_install_and_a_preempted_node_are_noticed(world
     (world.homes[1] / "unreachable").touch()
     with pytest.raises(GcloudError, match="1 of 2 hosts answered"):
         pod.reports(2)
+    with pytest.raises(GcloudError, match=r"scp` failed: .*Could not prepare all"):
+        pod.call(pod.copy_command(job.write(tmp_path)))
     resource = json.loads((world.folder / "resource.json").read_text())
     stand_ins.save(world.folder, resource | {"node": "PREEMPTED"})
     assert pod.state().name == "LOST"
