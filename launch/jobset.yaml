@@ -1,4 +1,4 @@
-# Llama 7B on one 4x4x4 slice of TPU7x in GKE. Needs JobSet 0.10 or newer. See docs/launching.md for other shapes.
+# Llama 7B on one 4x4x4 slice of TPU7x in GKE. Needs JobSet 0.10.1 or newer. See docs/launching.md for other shapes.
 # Replace IMAGE, BUCKET, SERVICE_ACCOUNT and WORKLOAD_POLICY, then: kubectl apply -f launch/jobset.yaml
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
