@@ -52,6 +52,18 @@ def test_splits_and_slices_are_read_without_tensorflow(folder, cache, tmp_path, 
     assert texts_of(cache, "tfds:web/en@validation") == TEXTS[20:]
 
 
+def test_splits_in_folders_of_their_own_may_have_the_same_file_names(cache, tmp_path):
+    folder = write_dataset(tmp_path, "tfrecord", {"train": [TEXTS[:10]], "validation": [TEXTS[10:20]]})
+    info = json.loads((folder / "dataset_info.json").read_text())
+    for split in info["splits"]:
+        split["filepathTemplate"] = "{SPLIT}/{DATASET}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+        (own := folder / split["name"]).mkdir()
+        next(folder.glob(f"web-{own.name}.*")).rename(own / "web.tfrecord-00000-of-00001")
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    assert texts_of(cache, f"tfds:{folder}@train") == TEXTS[:10]
+    assert texts_of(cache, f"tfds:{folder}@validation") == TEXTS[10:20]
+
+
 def test_mistakes_are_explained(folder, cache):
     for source, changes, message in [
         (f"tfds:{folder}@test", {}, "has no split 'test'; .* train, validation"),

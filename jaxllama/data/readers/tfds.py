@@ -58,14 +58,16 @@ def find(source: str) -> list[File]:
         raise UserError(
             f"{source} has no split {split!r}; after @, name one of {', '.join(builder.info.splits)}"
         ) from error
-    stored = {file.name: file for file in files.find(os.fspath(builder.data_dir))}
+    # By path: a dataset's file template may give each split a folder, with the same names in all.
+    stored = {file.path: file for file in files.find(os.fspath(builder.data_dir))}
     shards: list[File] = []
     for instruction in instructions:
-        name = posixpath.basename(os.fspath(instruction.filename))
-        require(name in stored, f"{instruction.filename} is missing; copy or build the dataset again")
+        path = paths.absolute(os.fspath(instruction.filename))
+        require(path in stored, f"{path} is missing; copy or build the dataset again")
+        name = stored[path].name
         require("tfrecord" in name or "array_record" in name, f"{source} is not stored as TFRecord or ArrayRecord")
         take = instruction.take if instruction.take >= 0 else instruction.examples_in_shard - instruction.skip
-        shards.append(TfdsShard(**vars(stored[name]), skip=instruction.skip, take=take))
+        shards.append(TfdsShard(**vars(stored[path]), skip=instruction.skip, take=take))
     require(shards, f"{source} selects no records; widen its split")
     return shards
 
