@@ -2,7 +2,9 @@
 
 import functools
 import importlib.util
+import queue
 import tempfile
+import threading
 import uuid
 from typing import Any
 
@@ -10,6 +12,9 @@ from jaxllama.common import paths
 from jaxllama.common.console import log
 from jaxllama.common.errors import UserError, require
 from jaxllama.training.reporting import Line, tagged_numbers
+
+_SAMPLES_SECONDS = 10
+_FINISH_SECONDS = 60
 
 
 def check_installed(project: str) -> None:
@@ -23,7 +28,7 @@ def _start(project: str, name: str, config: dict[str, Any], **options: Any) -> A
     import wandb
 
     # By default, finishing waits for ever for a server that is down, and the run's status is written after that.
-    settings = wandb.Settings(console="off", quiet=True, finish_timeout=60)
+    settings = wandb.Settings(console="off", quiet=True, finish_timeout=_FINISH_SECONDS)
     start = functools.partial(wandb.init, project=project, name=name, settings=settings, **options)
     try:
         run = start()
@@ -34,6 +39,7 @@ def _start(project: str, name: str, config: dict[str, Any], **options: Any) -> A
             ) from error
         # An outage during a restart must not end a job that has weeks to go.
         log.warning(f"Weights & Biases cannot be reached ({error}); this launch logs offline, for `wandb sync`")
+        wandb.teardown()  # its process holds on to the id of the run that did not start
         run = start(mode="offline")
     run.config.update(config, allow_val_change=True)
     return run
@@ -54,8 +60,23 @@ class WandB:
         self._run = _start(project, name, config, id=run_id, resume="allow", dir=folder)
         # W&B's own step cannot go back, and ours does after a crash.
         self._run.define_metric("*", step_metric="step")
+        # Logging a table waits for the server, some 20 seconds each in an outage, and training must not.
+        self._samples: queue.SimpleQueue[Line | None] = queue.SimpleQueue()
+        self._is_closed = False
+        self._sender = threading.Thread(target=self._send_samples, daemon=True, name="wandb")
+        self._sender.start()
 
     def write(self, line: Line) -> None:
+        if line["kind"] == "sample":
+            self._samples.put(line)
+        else:
+            self._send(line)
+
+    def _send_samples(self) -> None:
+        while (line := self._samples.get()) and not self._is_closed:
+            self._send(line)
+
+    def _send(self, line: Line) -> None:
         import wandb
 
         values: dict[str, Any] = tagged_numbers(line)
@@ -70,4 +91,7 @@ class WandB:
         """W&B's own process sends them."""
 
     def close(self) -> None:
+        self._samples.put(None)
+        self._sender.join(_SAMPLES_SECONDS)
+        self._is_closed = True
         self._run.finish()

@@ -1,4 +1,7 @@
+import http.server
 import json
+import threading
+import time
 from pathlib import Path
 
 import jax
@@ -8,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from jaxllama.parallel import chips
 from jaxllama.run.benchmark import benchmark
+from jaxllama.training import wandb_writer
 from tests import support
 
 
@@ -69,3 +73,53 @@ def test_a_resumed_run_continues_one_wandb_run(small, wandb):
     logged = b"".join(path.read_bytes() for path in files)
     assert b"eval/valid/perplexity" in logged and b"sample/0" in logged
     assert all(repr(support.column(run)[step]).encode() in logged for step in (1, 8))
+
+
+@pytest.fixture
+def outage(wandb, monkeypatch):
+    """A W&B server on loopback, which answers nothing once the event is set."""
+    begun, over = threading.Event(), threading.Event()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if begun.is_set():
+                over.wait()
+                return
+            run = {"id": "1", "name": "run", "project": {"name": "tests", "entity": {"name": "us"}}}
+            self.send_response(200)
+            self.end_headers()
+            data = {"upsertBucket": {"bucket": run}} if b"upsertBucket" in body else {}
+            self.wfile.write(json.dumps({"data": data}).encode())
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        settings = {"MODE": "online", "BASE_URL": f"http://127.0.0.1:{server.server_port}", "API_KEY": "0" * 40}
+        settings["X_DISABLE_STATS"] = "true"  # the system monitor may look for a cloud's metadata server
+        for name, value in settings.items():
+            monkeypatch.setenv(f"WANDB_{name}", value)
+        monkeypatch.setattr(wandb_writer, "_SAMPLES_SECONDS", 1)
+        monkeypatch.setattr(wandb_writer, "_FINISH_SECONDS", 1)
+        yield begun
+        over.set()
+        server.shutdown()
+
+
+def test_a_launch_during_a_wandb_outage_logs_offline_under_the_runs_id(outage, monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "1")
+    outage.set()
+    wandb_writer.WandB("tests", str(tmp_path), {}).close()
+    run_id = json.loads((tmp_path / "wandb.json").read_text())["id"]
+    assert list(tmp_path.glob(f"wandb/offline-*/run-{run_id}.wandb"))
+
+
+def test_a_wandb_outage_holds_up_neither_samples_nor_the_end(outage, tmp_path):
+    writer = wandb_writer.WandB("tests", str(tmp_path), {})
+    assert not list(tmp_path.glob("wandb/offline-*"))
+    outage.set()
+    started = time.monotonic()
+    for name in "012":
+        writer.write({"kind": "sample", "step": 1, "name": name, "prompt": "the", "text": "llama"})
+    writer.write({"kind": "train", "step": 2, "loss": 1.0})
+    writer.close()
+    assert time.monotonic() - started < 15
