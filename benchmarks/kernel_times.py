@@ -11,37 +11,36 @@ from collections.abc import Callable
 from pathlib import Path
 
 import jax
-import numpy as np
 from speed import flags
 
-from jaxllama.common.batch import Batch
 from jaxllama.config import loading
+from jaxllama.config.schema import Config
 from jaxllama.run import assembly
-from jaxllama.training.engine import Engine
+from jaxllama.run.benchmark import random_batches
+from jaxllama.training import memory
 from jaxllama.training.schedule import Position, Step
 
 STEPS = 3
 KINDS = {"attention": "cudnn|sdpa|flash", "matmul": "gemm|nvjet|cutlass|cublas", "copies": "(?i)memcpy|memset"}
 
 
-def stepper(engine: Engine) -> Callable[[int], None]:
-    """A function that takes so many steps on one random batch."""
-    shape = (*engine.batch_shape, engine.seq_len)
-    tokens = np.random.default_rng(0).integers(0, engine.blueprint.settings.vocab_size, (2, *shape), np.int32)
-    batch = jax.device_put(Batch(*tokens, np.ones(shape, np.float32)), engine.layout.batch)
-    step, state = Step(shape[0] * shape[1], engine.seq_len, engine.seq_len, 1e-4, Position(1)), engine.initial_state()
+def stepper(config: Config) -> Callable[[int], None]:
+    """A function that takes so many steps."""
+    engine = assembly.fitting_engine(config, None)
+    state, batches = memory.place_state(engine, engine.initial_state), random_batches(config, engine)
+    step = Step(config.train.batch_size, engine.seq_len, engine.seq_len, 1e-4, Position(1))
 
     def take(steps: int) -> None:
         nonlocal state
         for _ in range(steps):
-            state, _ = engine.step(state, batch, step)
+            state, _ = engine.step(state, next(batches)[1], step)
         jax.block_until_ready(state)
 
     return take
 
 
 def report(take: Callable[[int], None]) -> None:
-    take(2)
+    take(8)  # until the clock has settled
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
             take(STEPS)
@@ -61,4 +60,4 @@ def report(take: Callable[[int], None]) -> None:
 if __name__ == "__main__":
     preset, *overrides = flags(sys.argv[1])
     config = assembly.start_runtime(loading.load(preset.removeprefix("--config="), [*overrides, *sys.argv[2:]]))
-    report(stepper(assembly.fitting_engine(config, None)))
+    report(stepper(config))

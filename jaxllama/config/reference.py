@@ -17,7 +17,7 @@ Set a key in a [config file](training.md#configs) or as `--config.KEY=VALUE`. Co
 """
 _PAGES = {
     "": "[`init_from`](hugging-face.md#import), [`fork_from`](reliability.md#forking)",
-    "model": "[remat](scaling.md#memory), [attention](scaling.md#attention)",
+    "model": "[remat](scaling.md#memory), [kernels](kernels.md)",
     "data": "[sources and tokenizers](data.md), [objectives](recipes.md#objectives)",
     "train": "[schedule](recipes.md#schedule), [precision](recipes.md#precision-and-optimizers)",
     "optimizer": "[schedule](recipes.md#schedule), [optimizers](recipes.md#precision-and-optimizers)",

@@ -5,7 +5,7 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -56,14 +56,7 @@ def benchmark(
     config = assembly.with_vocab_size(config, vocab_size)
     engine = assembly.fitting_engine(config, devices)
     assembly.announce(engine)
-    corpus, batch_size = SyntheticCorpus(vocab_size, eos_id=vocab_size - 1), config.train.batch_size
-    objective = objective_like(config.data, eos_id=vocab_size - 1)
-    rows = Mixture(
-        [Windows(Span(Source("synthetic"), corpus, 0, corpus.tokens), objective)], [Fraction(1)], config.seed
-    )
-    loader = Loader(rows.row, engine.layout.batch, engine.batch_shape)
-    batches = prefetch(lambda first: loader.batch(first, batch_size), itertools.count(0, batch_size))
-
+    batch_size, batches = config.train.batch_size, random_batches(config, engine)
     step = Step(batch_size, engine.seq_len, engine.seq_len, config.optimizer.learning_rate, Position(1))
     with contextlib.closing(batches), memory.explained_out_of_memory(engine):
         state = memory.place_state(engine, engine.initial_state)
@@ -107,6 +100,14 @@ def benchmark(
     return result
 
 
+def random_batches(config: Config, engine: Engine) -> Generator[tuple[int, Batch], None, None]:
+    eos_id, batch_size = config.model.vocab_size - 1, config.train.batch_size
+    corpus = SyntheticCorpus(config.model.vocab_size, eos_id)
+    rows = Windows(Span(Source("synthetic"), corpus, 0, corpus.tokens), objective_like(config.data, eos_id))
+    loader = Loader(Mixture([rows], [Fraction(1)], config.seed).row, engine.layout.batch, engine.batch_shape)
+    return prefetch(lambda first: loader.batch(first, batch_size), itertools.count(0, batch_size))
+
+
 def _phases(engine: Engine, state: TrainState, batch: Batch, step_seconds: float, repeats: int) -> dict[str, float]:
     """The step is one program, so its parts are differences: of the loss alone, the gradient too, and the whole."""
 
@@ -114,11 +115,11 @@ def _phases(engine: Engine, state: TrainState, batch: Batch, step_seconds: float
         return with_dropout_keys(batch, Controls(0, np.uint32(0), 0))
 
     def forward(state: TrainState, batch: Batch) -> jax.Array:
-        weights = working_copy(engine.blueprint, engine.layout, state.all_weights)
+        weights = working_copy(engine.blueprint, engine.layout, state.frozen | state.for_compute)
         return sum_over_passes(lambda rows: token_losses(engine.recipe.blueprint, weights, rows)[0].sum(), keyed(batch))
 
     def gradient(state: TrainState, batch: Batch) -> jax.Array:
-        return optax.tree.norm(loss_and_gradients(engine.recipe, state.weights, keyed(batch), frozen=state.frozen))
+        return optax.tree.norm(loss_and_gradients(engine.recipe, state.for_compute, keyed(batch), frozen=state.frozen))
 
     def milliseconds(function: Any) -> float:
         jax.block_until_ready(function(state, batch))

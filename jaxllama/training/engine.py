@@ -111,12 +111,12 @@ class Engine(Runner):
         # Without explicit output shardings, the moments would be created whole on every device.
         self._initialize = self.jit(initialize, out_shardings=shardings, donate_argnums=1)
         # The update has the new weights at hand, so it casts them for the next step, which need not read them again.
-        self._stepped_state = self.abstract_state
+        self.abstract_input = self.abstract_state
         if layout.device.platform == "gpu" and train.dtype != "float32":
             cast = functools.partial(cast_weights, self.recipe)
             shapes = self._shapes._replace(cast=jax.eval_shape(cast, self._shapes.weights))
-            self._stepped_state = self._placed(shapes, layout, optimizer.offload)
-            shardings = jax.tree.map(lambda leaf: leaf.sharding, self._stepped_state)
+            self.abstract_input = self._placed(shapes, layout, optimizer.offload)
+            shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_input)
             self._cast = self.jit(cast, out_shardings=shardings.cast)
         self.jitted_step = self.jit(
             functools.partial(train_step, self.recipe),
@@ -145,14 +145,14 @@ class Engine(Runner):
         """The step for full batches of rows like this one, with no array created."""
         shape = (*self.batch_shape, self.seq_len)
         batch = jax.tree.map(lambda array: jax.ShapeDtypeStruct(shape, array.dtype, sharding=self.layout.batch), row)
-        return self.jitted_step.lower(self._stepped_state, batch, Controls(np.float32(0), *[self._seed] * 2)).compile()
+        return self.jitted_step.lower(self.abstract_input, batch, Controls(np.float32(0), *[self._seed] * 2)).compile()
 
     def initial_state(self, given: Weights | None = None) -> TrainState:
         return self._initialize(self._seed, given or {})
 
     def ready(self, state: TrainState) -> TrainState:
         """A new or restored state, with what only the step needs."""
-        is_missing = self._stepped_state.cast and not state.cast
+        is_missing = self.abstract_input.cast and not state.cast
         return state._replace(cast=self._cast(state.weights)) if is_missing else state
 
     def initial_scale(self) -> ScaleState | None:

@@ -32,6 +32,10 @@ class TrainState(NamedTuple):
     def all_weights(self) -> Weights:
         return self.frozen | self.weights
 
+    @property
+    def for_compute(self) -> Weights:
+        return self.weights | (self.cast or {})
+
 
 class Controls(NamedTuple):
     """What the host decides about a step. As arrays, so that a change compiles nothing."""
@@ -112,9 +116,7 @@ def loss_and_gradients(
 
 def train_step(recipe: Recipe, state: TrainState, batch: Batch, controls: Controls) -> tuple[TrainState, Stats]:
     scale, batch = recipe.scaler.scale(state.loss_scale), with_dropout_keys(batch, controls)
-    loss, gradients = loss_and_gradients(
-        recipe, state.weights | (state.cast or {}), batch, scale, controls.passes, state.frozen
-    )
+    loss, gradients = loss_and_gradients(recipe, state.for_compute, batch, scale, controls.passes, state.frozen)
     grad_norm = optax.tree.norm(gradients)
     finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
     weights, moments = apply_gradients(recipe, state, gradients, grad_norm, controls.learning_rate, finite)

@@ -47,6 +47,14 @@ def test_the_estimate_is_near_the_peaks_measured_on_an_h100(preset, changes, mea
     assert estimate == pytest.approx(measured, rel=0.15)
 
 
+def test_llama3_1b_gets_a_chunked_loss_only_when_it_needs_one(log_text):
+    assert plan("llama3_1b", "h100-1", train__microbatch_size=2)["gib_by_part"]["logits"] > 7
+    assert "chunks" not in log_text()
+    short = plan("llama3_1b", "h100-1", train__microbatch_size=4)
+    assert short["fits"] and short["gib_by_part"]["logits"] < 3
+    assert "loss in 8 chunks" in log_text()
+
+
 @pytest.mark.parametrize(
     ("preset", "target", "changes"),
     [

@@ -50,7 +50,8 @@ def environment(tmp_path_factory):
     empty_environment(folder / "env")
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, support.ROOT)
     run(folder / "env" / "bin" / "python", "-m", "pip", "install", "--no-compile", *folder.glob("*.whl"))
-    return folder / "env"
+    yield folder / "env"
+    shutil.rmtree(folder)  # a gigabyte
 
 
 def test_the_wheel_trains_resumes_and_exports(environment, tmp_path):
@@ -69,7 +70,6 @@ def test_the_wheel_trains_resumes_and_exports(environment, tmp_path):
     losses = support.column(tmp_path / "runs" / "example", kind="eval")
     assert losses[100] < losses[0] - 1.5
     assert list(tmp_path.glob("example-hf/*.safetensors"))
-    shutil.rmtree(tmp_path / "env")  # pytest would keep its gigabyte
 
 
 def test_the_gpu_kernels_in_the_interpreter(environment):

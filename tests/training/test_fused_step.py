@@ -16,7 +16,7 @@ from jaxllama.parallel.targets import Target
 from jaxllama.run import assembly
 from jaxllama.training.saving import to_groups
 from jaxllama.training.schedule import Position, Step
-from jaxllama.training.step import apply_gradients, loss_and_gradients
+from jaxllama.training.step import Controls, apply_gradients, loss_and_gradients
 from tests import support
 from tests.kernels import imitations
 
@@ -104,10 +104,22 @@ def test_on_a_gpu_the_update_hands_the_next_step_its_cast_weights():
         state = engine.initial_state()
         for number in (1, 2, 3):
             state, stats = engine.step(state, batch_for(engine), Step(B, T, T, 1e-3, Position(number)))
-            losses.append(stats.loss)
+            losses.append(float(stats.loss))
     assert losses[3:] == pytest.approx(losses[:3], rel=2e-3) and losses[2] < 0.9 * losses[0]
     assert jax.tree.structure(to_groups(state)) == jax.tree.structure(to_groups(engine.abstract_state))
     assert state.cast and all((w == state.weights[name].astype("bfloat16")).all() for name, w in state.cast.items())
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("recipe", [{"optimizer__name": "adamw8bit"}, {"train__fp8": True}], ids=str)
+def test_the_step_lowers_for_a_mesh_of_h100s(recipe):
+    """The interpreter ignores layouts, which is where a new JAX is likeliest to refuse a kernel."""
+    if jax.__version_info__ < (0, 12):
+        pytest.skip("tests/runs/test_wheel.py runs this test with JAX 0.12")
+    options = {"model__hidden_size": 2048, "model__head_size": 64, "model__attention_dropout": 0.1, **recipe}
+    engine = engine_on(Target.parse("h100-4").chip, 4, mesh__tensor=2, model__position="alibi", **options)
+    traced = engine.jitted_step.trace(engine.abstract_input, batch_for(engine), Controls(0.0, 0, 0))
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") >= 7
 
 
 def check_8bit_updates(chip, rng, devices=1, **changes):
@@ -144,7 +156,7 @@ def test_the_8bit_update(hopper, fresh):
 
 
 def test_the_8bit_update_on_a_mesh(imitated, fresh):
-    check_8bit_updates(imitated, fresh, 2, mesh__tensor=2, optimizer__clip_norm=0)
+    check_8bit_updates(imitated, fresh, 4, mesh__tensor=2, model__hidden_size=512, optimizer__clip_norm=0)
 
 
 @pytest.mark.parametrize(

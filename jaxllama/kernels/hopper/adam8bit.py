@@ -13,7 +13,7 @@ from jaxllama.kernels.codes import BLOCK, BLOCKS_TOGETHER, decode, encode
 from jaxllama.kernels.hopper.tiles import launcher
 
 # A warp holds a whole block, so that finding its largest value needs no shared memory.
-_BY_BLOCK = gpu.Layout.TILED(gpu.Tiling(((4, BLOCK), (8,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+_BY_BLOCK = gpu.Layout.TILED(gpu.Tiling(((4, 128), (4,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -25,7 +25,8 @@ def update(adam: Any, numbers: Any, gradient: jax.Array, *arrays: jax.Array) -> 
     count, together = gradient.size // BLOCK, BLOCKS_TOGETHER
     flat = [array.reshape(count, BLOCK) if array.size > count else array.reshape(count) for array in arrays]
 
-    def adam8bit(given: Any, gradient: Any, weight: Any, *stored: Any) -> None:
+    def adam8bit(given: Any, gradient: Any, weight: Any, *refs: Any) -> None:
+        moments = [(refs[0], refs[1], refs[4], True), (refs[2], refs[3], refs[5], False)]
         rows = pl.ds(lax.axis_index("rows") * together, together)
         step = type(numbers)(*(given[index] for index in range(len(numbers))))
 
@@ -37,17 +38,21 @@ def update(adam: Any, numbers: Any, gradient: jax.Array, *arrays: jax.Array) -> 
             return lax.broadcast_in_dim(values, (together, BLOCK), [0])
 
         @pl.when(step.applies > 0)
-        def _() -> None:
+        def apply() -> None:
             g, w = load(gradient).astype(jnp.float32) * step.clipping, load(weight)
-            mu, nu = (decode(load(stored[i]), signed=i == 0) * spread(load(stored[i + 1])) for i in (0, 2))
+            mu, nu = (decode(load(codes), signed) * spread(load(scales)) for codes, scales, _, signed in moments)
             mu, nu = adam.beta1 * mu + (1 - adam.beta1) * g, adam.beta2 * nu + (1 - adam.beta2) * g * g
             direction = mu * step.mu_correction / (jnp.sqrt(nu * step.nu_correction) + adam.eps)
             weight[rows] = w - step.learning_rate * (direction + adam.weight_decay * w)
-            for i, moment in ((0, mu), (2, nu)):
-                stored[i + 1][rows] = scales = jnp.abs(moment).max(axis=1)
-                stored[i][rows] = encode(moment * spread(1 / jnp.maximum(scales, 1e-37)), signed=i == 0)
+            for moment, (codes, _, buffer, signed) in zip((mu, nu), moments, strict=True):
+                buffer[...] = peaks = jnp.abs(moment).max(axis=1)
+                codes[rows] = encode(moment * spread(1 / jnp.maximum(peaks, 1e-37)), signed)
+            gpu.commit_smem()
+            for _, scales, buffer, _ in moments:  # a warp's few scales are too little for a store of their own
+                gpu.copy_smem_to_gmem(buffer, scales.at[rows])
+            gpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     refs = [jax.new_ref(array) for array in flat]
-    launch = launcher(adam8bit, (), {"rows": count // together})
+    launch = launcher(adam8bit, (), {"rows": count // together}, [gpu.SMEM((together,), jnp.float32)] * 2)
     launch(jnp.stack(numbers), gradient.reshape(count, BLOCK), *refs)
     return tuple(jax.freeze(ref).reshape(array.shape) for ref, array in zip(refs, arrays, strict=True))

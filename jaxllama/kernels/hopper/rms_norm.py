@@ -21,7 +21,7 @@ _SMALLEST_GAIN = 1e-18  # a gain of zero would erase what its own gradient needs
 
 def _load(vector: Any) -> jax.Array:
     (width,) = vector.shape
-    together = next(count for count in (8, 4, 2, 1) if width % (_THREADS * count) == 0)
+    together = next(count for count in (4, 2, 1) if width % (_THREADS * count) == 0)  # 16 bytes at most
     layout = gpu.Layout.WG_STRIDED((width,), vec_size=together)
     return gpu.load(vector, layout=layout, optimized=False).astype(jnp.float32)
 
