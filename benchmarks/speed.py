@@ -34,7 +34,7 @@ WORK = {
     "7b-8l-fp8": Work("7b", 8, 2048, EIGHT_LAYERS | {"train.fp8": True}, ("fp8",), "7b-8l"),
     "7b-lora": Work("7b_lora", 4, 1024, {}, ("lora-tuned", "lora"), "7b"),
     "7b-one-gpu": Work("7b_one_gpu", 3, 2048, {}),
-    "7b-one-gpu-fp8": Work("7b_one_gpu", 3, 2048, {"train.fp8": True}),
+    "7b-one-gpu-fp8": Work("7b_one_gpu", 2, 2048, {"train.fp8": True}),
     "llama3-1b-long": Work("llama3_1b", 4, 8192, {}),
     "1b-documents": Work("1b", 8, 2048, {"data.mask_documents": True}, ("1b",)),
     "1b-long": Work("1b", 2, 8192, {}),

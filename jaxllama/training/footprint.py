@@ -87,6 +87,8 @@ class Footprint:
             if working > stored or (itemsize < 4 and name in blueprint.trained):
                 total += itemsize * working
             whole = self._elements(name, functools.partial(layout.storage, over_fsdp=False))
+            if self.engine.kernels.fp8 and spec.role == "projection" and self.remat == "none":
+                total += whole  # rounded for the forward pass, and kept for the backward one
             if whole > working:
                 # A table is gathered whole, and layers two at a time: one in use and one on its way.
                 share = 2 * self._size("pipeline") / spec.shape[0] if spec.axes[0] == "layers" else 1

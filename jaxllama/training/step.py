@@ -65,7 +65,7 @@ class Recipe:
     scaler: LossScaler
     z_loss: float
     weight_stats: bool
-    fused_update: FusedAdam8bit | None
+    fused_update: FusedAdam8bit | None = None
 
 
 def initial_state(recipe: Recipe, seed: jax.Array, given: Weights) -> TrainState:

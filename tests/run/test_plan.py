@@ -7,6 +7,7 @@ import sys
 import threading
 from pathlib import Path
 
+import jax
 import pytest
 
 from jaxllama import plan as command
@@ -24,6 +25,12 @@ def plan(preset, target, **changes):
     return planning.plan(loading.load(preset, flags), flags, target=Target.parse(target))
 
 
+@pytest.fixture
+def measured_jax(monkeypatch):
+    """The version decides which kernels are planned for."""
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+
+
 def test_the_command_prints_only_json(capsys):
     assert command.main(["--config=7b", *NO_DATA, "--target=v5p-128", "--mfu=0.5", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
@@ -37,14 +44,24 @@ def test_the_command_prints_only_json(capsys):
 @pytest.mark.parametrize(
     ("preset", "changes", "measured"),
     [
-        ("1b", {"train__batch_size": 8}, 36.4),
-        ("7b", {"train__batch_size": 8, "model__num_layers": 8, "model__remat": "none"}, 43.2),
-        ("7b_lora", {"train__batch_size": 4}, 27.5),
+        ("1b", {"train__batch_size": 8, "model__fused_kernels": False}, 36.4),
+        ("1b", {"train__batch_size": 8}, 33.8),
+        ("7b", {"train__batch_size": 8, "model__num_layers": 8, "model__remat": "none"}, 41.1),
+        ("7b_lora", {"train__batch_size": 4}, 26.5),
+        ("7b_one_gpu", {}, 72.2),
+        ("llama3_1b", {"train__batch_size": 4}, 52.5),
     ],
 )
+@pytest.mark.usefixtures("measured_jax")
 def test_the_estimate_is_near_the_peaks_measured_on_an_h100(preset, changes, measured):
     estimate = plan(preset, "h100-1", train__microbatch_size=0, **changes)["gib_per_device"]
     assert estimate == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.usefixtures("measured_jax")
+def test_7b_fits_one_h100_as_it_did_and_in_fp8_does_not():
+    assert plan("7b_one_gpu", "h100-1")["fits"]
+    assert not plan("7b_one_gpu", "h100-1", train__fp8=True)["fits"]
 
 
 def test_llama3_1b_gets_a_chunked_loss_only_when_it_needs_one(log_text):
