@@ -35,7 +35,7 @@ def speed_chart(page: str) -> str:
 
 def loss_chart(page: str) -> str:
     """The precisions on the left, and the optimizers' rates on the right."""
-    rows = re.findall(r"^\| `([\w@.]+)` \| ((?:\d+\.\d+ \| ){5,})", page, re.MULTILINE)
+    rows = re.findall(r"^\| `([\w@.]+)` \| ((?:\d+\.\d{4} \| )+)", page, re.MULTILINE)
     curves = {name: [float(loss) for loss in losses.split("|")[FIRST_DRAWN - 1 : -1]] for name, losses in rows}
     low, high = min(map(min, curves.values())), max(map(max, curves.values()))
 
@@ -48,7 +48,7 @@ def loss_chart(page: str) -> str:
             colour, gap = COLOURS[index % len(COLOURS)], 300 // (len(curves[name]) - 1)
             points = " ".join(f"{left + gap * number},{height(loss)}" for number, loss in enumerate(curves[name]))
             parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
-            parts.append(f'<text x="{left + 200}" y="{55 + 17 * index}" fill="{colour}">{name}</text>')
+            parts.append(f'<text x="{left + 215}" y="{55 + 17 * index}" fill="{colour}">{name}</text>')
         for number in range(len(curves[name])):
             step = STEPS_BETWEEN * (FIRST_DRAWN + number)
             parts.append(f'<text x="{left + gap * number}" y="302" text-anchor="middle">{step}</text>')
