@@ -28,24 +28,21 @@ class Monitor:
     def __init__(self, listeners: Sequence[Listener]) -> None:
         self._listeners = listeners
         self._pending: tuple[Step, Stats] | None = None
-        self._clock: float | None = None
-        self._data_seconds = self._paused_seconds = 0.0
+        self._clock = self._data_seconds = self._paused_seconds = 0.0
 
     def timed(self, batches: Iterable[Item]) -> Iterator[Item]:
-        asked = time.perf_counter()
+        asked = self._clock = time.perf_counter()
         for batch in batches:
             self._data_seconds += time.perf_counter() - asked
             yield batch
             asked = time.perf_counter()
 
     def record(self, step: Step, stats: Stats) -> None:
-        if self._clock is None:  # the first step has compiled by now, and that is not training time
-            self._clock = time.perf_counter()
         self.flush()
         self._pending = (step, stats)
 
     def flush(self) -> None:
-        if self._pending is None or self._clock is None:
+        if self._pending is None:
             return
         (step, on_device), self._pending = self._pending, None
         stats = jax.tree.map(lambda value: value.item(), jax.device_get(on_device))

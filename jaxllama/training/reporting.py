@@ -34,6 +34,7 @@ class Reporter:
         self._every_steps = every_steps
         self._last_step = last_step
         self._totals: dict[str, float] = collections.defaultdict(float)  # since the last line
+        self._is_first = True
 
     def write(self, line: Line) -> None:
         for writer in self._writers:
@@ -56,6 +57,9 @@ class Reporter:
         if self._every_steps and (step.number % self._every_steps == 0 or step.number == self._last_step):
             self.write({**_progress(step, stats), **self._speeds()})
             self._totals.clear()
+        elif self._is_first:  # its own time cannot be told from its compilation's
+            self._totals.clear()
+        self._is_first = False
 
     def _speeds(self) -> Line:
         totals, seconds = self._totals, self._totals["seconds"]
