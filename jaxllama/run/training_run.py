@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,13 +92,15 @@ class TrainingRun:
         if not processes.is_leader():
             return []
         run_dir, settings = self.directory.path, schema.to_dict(self.config)
-        makers: list[Callable[[], Any]] = [
-            lambda: metric_files.json_lines(run_dir),
-            lambda: metric_files.TensorBoard(run_dir, settings),
+        writers: list[LineWriter] = [
+            Console(self._last_step),
+            stack.enter_context(contextlib.closing(metric_files.json_lines(run_dir))),
+            stack.enter_context(contextlib.closing(metric_files.TensorBoard(run_dir, settings))),
         ]
         if project := self.config.log.wandb_project:
-            makers.append(lambda: WandB(project, run_dir, settings))
-        return [Console(self._last_step), *(stack.enter_context(contextlib.closing(make())) for make in makers)]
+            writers.append(wandb := WandB(project, run_dir, settings))
+            stack.push(lambda kind, error, trace: wandb.close(failed=error is not None))
+        return writers
 
     def _batches(self) -> Any:
         loader = Loader(self.course.mixture.row, self.engine.layout.batch, self.engine.batch_shape)

@@ -90,8 +90,8 @@ class WandB:
     def flush(self) -> None:
         """W&B's own process sends them."""
 
-    def close(self) -> None:
+    def close(self, *, failed: bool = False) -> None:
         self._samples.put(None)
         self._sender.join(_SAMPLES_SECONDS)
         self._is_closed = True
-        self._run.finish()
+        self._run.finish(exit_code=int(failed))

@@ -3,6 +3,7 @@ import json
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,7 +12,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from jaxllama.parallel import chips
 from jaxllama.run.benchmark import benchmark
-from jaxllama.training import wandb_writer
+from jaxllama.training import monitor, wandb_writer
+from jaxllama.training.reporting import Reporter
+from jaxllama.training.schedule import Position, Step
+from jaxllama.training.step import Stats
 from tests import support
 
 
@@ -35,6 +39,22 @@ def test_weight_stats_mfu_a_profile_and_a_quiet_log(small, unbroken, log_text, m
     assert line["mfu"] == pytest.approx(line["tokens_per_second"] * flops_per_token / 1e12)
     assert [path.stat().st_size > 1000 for path in Path(run).glob("profile/**/*.xplane.pb")] == [True]
     assert "step 5/8" in log_text() and "saved step" not in log_text()
+
+
+@pytest.mark.parametrize(("every", "seconds"), [(1, [102, 2, 2]), (4, [2, 2])])
+def test_the_first_step_neither_flatters_nor_hides_the_speed(monkeypatch, every, seconds):
+    """On a clock by which compiling takes 100 s, and a step 2 s, all of which pass before the host can go on."""
+    clock, lines = mock.Mock(), mock.Mock()
+    monkeypatch.setattr(monitor, "time", clock)
+    engine = mock.Mock(**{"blueprint.flops_per_token.return_value": 1, "layout.mesh.size": 1})
+    watcher = monitor.Monitor([Reporter([lines], engine, every, last_step=every * len(seconds)).on_step])
+    clock.perf_counter.return_value = 0
+    for number in watcher.timed(range(1, every * len(seconds) + 1)):
+        clock.perf_counter.return_value += 102 if number == 1 else 2
+        watcher.record(Step(8, 16, 16, 0.1, Position(number)), Stats(*np.zeros(5), {}))
+        with watcher.paused():
+            clock.perf_counter.return_value += 50
+    assert [call.args[0]["step_seconds"] for call in lines.write.call_args_list] == seconds
 
 
 @pytest.fixture
@@ -73,6 +93,17 @@ def test_a_resumed_run_continues_one_wandb_run(small, wandb):
     logged = b"".join(path.read_bytes() for path in files)
     assert b"eval/valid/perplexity" in logged and b"sample/0" in logged
     assert all(repr(support.column(run)[step]).encode() in logged for step in (1, 8))
+
+
+def test_wandb_is_told_whether_a_launch_failed(small, wandb, monkeypatch):
+    codes, finish = [], wandb.Run.finish
+    monkeypatch.setattr(wandb.Run, "finish", lambda run, exit_code: codes.append(exit_code) or finish(run, exit_code))
+    config = small(log__wandb_project="tests", stop__every_steps=4)
+    support.train(config)
+    support.before_each_step(monkeypatch, lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        support.train(config)
+    assert codes == [0, 1]
 
 
 @pytest.fixture
