@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 # Mosaic GPU changes with every release and promises nothing, so only the releases that were checked use it.
-_OLDEST_JAX, FIRST_UNCHECKED_JAX = (0, 11, 2), (0, 13)
+_OLDEST_JAX, FIRST_UNCHECKED_JAX = (0, 11, 2), (0, 12, 2)
 
 
 def first_reason(obstacles: dict[str, Any]) -> str | None:
@@ -20,6 +20,6 @@ def obstacle(device: jax.Device, dtype: str, *, wanted: bool) -> str | None:
     obstacles = {
         "model.fused_kernels is off": not wanted,
         "it does not compute in train.dtype=float32": dtype == "float32",
-        f"it needs JAX 0.11.2 to 0.12, on Python 3.12 or newer, and this is JAX {jax.__version__}": not is_checked,
+        f"it needs JAX 0.11.2 to 0.12.1, on Python 3.12 or newer, and this is {jax.__version__}": not is_checked,
     }
     return first_reason(obstacles)

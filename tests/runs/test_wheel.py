@@ -1,4 +1,4 @@
-"""A new user: the wheel, in an empty environment with Python 3.12 and the newest JAX, from another directory."""
+"""A new user: the wheel, in an empty environment with Python 3.12 and the newest JAX it allows, from elsewhere."""
 
 import json
 import os
@@ -75,7 +75,7 @@ def test_the_wheel_trains_resumes_and_exports(environment, tmp_path):
 def test_the_gpu_kernels_in_the_interpreter(environment):
     """With the newest JAX that is allowed to use them."""
     python = environment / "bin" / "python"
-    run(python, "-m", "pip", "install", "--no-compile", "pytest", "jax<{}.{}".format(*fused.FIRST_UNCHECKED_JAX))
+    run(python, "-m", "pip", "install", "--no-compile", "pytest", "jax<{}.{}.{}".format(*fused.FIRST_UNCHECKED_JAX))
     files = ("tests/kernels/test_hopper.py", "tests/training/test_fused_step.py")
     summary = run(python, "-m", "pytest", "-q", "-m", "interpreted", *files, cwd=support.ROOT).stdout.splitlines()[-1]
     assert "passed" in summary and "skipped" not in summary

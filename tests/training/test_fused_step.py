@@ -174,7 +174,7 @@ def test_the_8bit_update_on_a_mesh(imitated, fresh):
         ("h100-1", (0, 12, 1), {"train__dtype": "float16"}, "fused swiglu, plain rms_norm (it needs train.dtype"),
         ("h100-1", (0, 12, 1), {"model__fused_kernels": False}, "cudnn (not flash: model.fused_kernels is off), plain"),
         ("h100-1", (0, 10, 2), {}, "plain rms_norm + swiglu (it needs JAX 0.11.2 to 0.12"),
-        ("h100-1", (0, 13, 0), {}, "plain rms_norm + swiglu (it needs JAX 0.11.2 to 0.12"),
+        ("h100-1", (0, 12, 2), {}, "plain rms_norm + swiglu (it needs JAX 0.11.2 to 0.12"),
         ("b200-1", (0, 12, 1), {}, "cudnn (not flash: it needs a Hopper GPU), plain rms_norm + swiglu (it needs a"),
     ],
 )
