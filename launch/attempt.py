@@ -3,6 +3,7 @@
 example: python -m launch.attempt --config=7b --config.run_dir=gs://bucket/7b
 """
 
+import os
 import signal
 import subprocess
 import sys
@@ -60,6 +61,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 # No process writes before all have joined, so every host reads the same here.
                 before = _patiently(lambda: outcome.read_status(config))
                 code = _train([f"--config={arguments.config}", *overrides], signals)
+                if code == 0 and os.environ.get("SLURM_PROCID", "0") != "0":
+                    # srun reports the highest status, and NFS may show this node an old status.json. Task 0 wrote it.
+                    result = Outcome.DONE
+                    return
                 result = _patiently(lambda: outcome.judge(config, before, outcome.read_status(config), code))
             except OSError as error:
                 if not is_outage(error):

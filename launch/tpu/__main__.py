@@ -5,13 +5,11 @@ example: python -m launch.tpu run my-pod --project=P --zone=us-east5-b --type=v6
 """
 
 import argparse
-import contextlib
 import dataclasses
-import fcntl
 import shlex
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from jaxllama.common import command, paths
@@ -25,7 +23,7 @@ from jaxllama.training.schedule import Position
 from launch import outcome
 from launch.outcome import Outcome
 from launch.tpu import job as jobs
-from launch.tpu import preflight, supervisor
+from launch.tpu import local, preflight, supervisor
 from launch.tpu.pod import ROUTES, Pod, Report
 from launch.tpu.request import CAPACITIES, Request
 
@@ -59,22 +57,6 @@ def _parser() -> argparse.ArgumentParser:
     add("stop", "save and end the run, and its launcher")
     add("delete", "delete the pod, or leave the queue, without saving")
     return parser
-
-
-@contextlib.contextmanager
-def _own_folder(pod: Pod) -> Iterator[Path]:
-    folder = Path(paths.user_cache(), "pods", f"{pod.project}-{pod.zone}-{pod.name}")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"a launcher on this machine is watching {pod.name}; use `status`, or end it") from None
-        try:
-            yield folder
-        finally:
-            for archive in folder.glob("*.tgz"):  # it may hold tokens
-                archive.unlink()
 
 
 def _load(name: str, overrides: Sequence[str]) -> Config:
@@ -112,19 +94,21 @@ def _run(pod: Pod, arguments: argparse.Namespace, overrides: Sequence[str]) -> N
     )
     job = jobs.pack(config, arguments.config, overrides, arguments.env)
     target = Target.parse(f"{request.slices}x{request.accelerator_type}")
+    flags = [f"--config={arguments.config}", *overrides]
+    preflight.keep_to_the_cpu()
     if arguments.dry_run:
         if not config.init_from:
-            preflight.check_model(config, target)
+            preflight.check_model(config, target, flags)
         _print_commands(pod, request, job, arguments.keep)
         return
-    with _own_folder(pod) as folder:
+    with local.own_folder(pod) as folder:
         try:
             log.info(f"{config.run_dir} is {outcome.read_status(config)}")
         except OSError as error:
             raise UserError(
                 f"cannot read run_dir={config.run_dir} ({error}); run `gcloud auth application-default login`"
             ) from error
-        preflight.check_with_data(config, target, [f"--config={arguments.config}", *overrides])
+        preflight.check_with_data(config, target, flags)
         try:
             log.info(supervisor.Supervisor(pod, request, job, config, folder, arguments.keep).run())
         except KeyboardInterrupt:
@@ -168,6 +152,9 @@ def _logs(pod: Pod, lines: int) -> None:
 
 
 def _stop(pod: Pod) -> None:
+    if local.tell_launcher(pod, "stop") and not pod.state().is_up:
+        log.info(f"nothing is running on {pod.name}; its launcher will withdraw any request for it, and end")
+        return
     pod.ask(hosts := _hosts(pod), "stop")
     log.info("waiting for the run to save")
     deadline = time.monotonic() + _STOP_SECONDS
@@ -181,6 +168,9 @@ def _stop(pod: Pod) -> None:
 
 
 def _delete(pod: Pod) -> None:
+    if local.tell_launcher(pod, "delete") and pod.state().name in ("ABSENT", "DELETING"):
+        log.info(f"{pod.name} is gone or going; its launcher will end without replacing it")
+        return
     require(pod.state().name != "ABSENT", f"there is no pod {pod.name} in {pod.project}, {pod.zone}; check all three")
     pod.call(pod.delete_command())
     log.info(f"{pod.name} is being deleted")

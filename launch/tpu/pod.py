@@ -35,6 +35,15 @@ class State:
     slices: int = 0
     hosts: int = 0
     detail: str = ""
+    created: str = ""  # tells apart the pods that have had one name
+
+    @property
+    def is_up(self) -> bool:
+        return self.name == "ACTIVE" or self.name.startswith("slice")
+
+    def is_other_than(self, created: str) -> bool:
+        """Whether a pod has the name, and is known not to be the one created then."""
+        return bool(created and self.created) and self.created != created
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,14 @@ def _run(command: Sequence[str], seconds: float) -> tuple[int, str, str]:
 
 def _last_lines(text: str) -> str:
     return "\n".join(text.strip().splitlines()[-12:])
+
+
+def _node_ids(spec: dict[str, Any], name: str) -> list[str]:
+    """The API's reference gives several slices one spec, but `gcloud ssh` expects one for each, so both are read."""
+    if "nodeId" in spec:
+        return [spec["nodeId"]]
+    slices = spec["multisliceParams"]
+    return [f"{slices.get('nodeIdPrefix', name)}-{index}" for index in range(slices["nodeCount"])]
 
 
 @dataclass(frozen=True)
@@ -132,11 +149,11 @@ class Pod:
                 return State("ABSENT")
             raise
         name, specs = resource["state"]["state"], resource["tpu"]["nodeSpec"]
-        shape = specs[0]["node"].get("acceleratorType", ""), specs[0].get("multisliceParams", {}).get("nodeCount")
+        node_ids = [node_id for spec in specs for node_id in _node_ids(spec, self.name)]
         hosts = 0
         if name == "ACTIVE":  # it stays so for a while after a slice has gone
             listed = {node["name"].rpartition("/")[2]: node for node in self._json("tpu-vm", "list")}
-            nodes = [listed.get(spec["nodeId"], {}) for spec in specs]
+            nodes = [listed.get(node_id, {}) for node_id in node_ids]
             unready = [state for node in nodes if (state := node.get("state", "MISSING")) != "READY"]
             name = next(
                 (state for state in unready if state in _LOST_STATES), f"slice {unready[0]}" if unready else name
@@ -145,7 +162,8 @@ class Pod:
         elif name in _LOST_STATES and resource["state"].get("stateInitiator") == "USER":
             name = "WITHDRAWN"  # `delete --force` suspends it first
         detail = resource["state"].get("failedData", {}).get("error", {}).get("message", "")
-        return State("LOST" if name in _LOST_STATES else name, shape[0], shape[1] or len(specs), hosts, detail)
+        kind, created = specs[0]["node"].get("acceleratorType", ""), resource.get("createTime", "")
+        return State("LOST" if name in _LOST_STATES else name, kind, len(node_ids), hosts, detail, created)
 
     def _replies(self, verb: str, **arguments: Any) -> tuple[list[dict[str, Any]], str]:
         seconds = _INSTALL_SECONDS if verb == "install" else CALL_SECONDS

@@ -6,7 +6,6 @@ the bucket, so a round may fail anywhere, and a new launcher carries on where an
 
 import time
 import uuid
-from dataclasses import dataclass
 from pathlib import Path
 
 from jaxllama.common import paths
@@ -15,21 +14,18 @@ from jaxllama.common.errors import RunError, UserError, require
 from jaxllama.config.schema import Config
 from launch import outcome
 from launch.outcome import Outcome
+from launch.tpu import local, teardown
+from launch.tpu.installs import Installs
 from launch.tpu.job import Job
 from launch.tpu.pod import GcloudError, Pod, Report, State
 from launch.tpu.request import Request
+from launch.tpu.teardown import Ending
 
 POLL_SECONDS = 60.0
 IDLE_SECONDS = 1800.0
 MAX_IN_VAIN = 3  # attempts in a row that save no checkpoint
 MAX_REFUSALS = 5  # requests in a row that give no pod
 PATIENCE_ROUNDS = 10  # for hosts that do not answer, or that outlive the others
-
-
-@dataclass(frozen=True)
-class Ending:
-    outcome: Outcome
-    message: str
 
 
 class Supervisor:
@@ -43,6 +39,8 @@ class Supervisor:
         self._has_looked = self._has_created = self._has_reached_a_host = False  # ever, by this launcher
         self._is_replacing = False
         self._said = self._lease = ""
+        self._created = ""  # of the pod that this launcher watches or is replacing
+        self._installs = Installs()
         self._forget_pod()
 
     def _forget_pod(self) -> None:
@@ -80,12 +78,19 @@ class Supervisor:
         if not self._has_looked:
             self._check_shape(state)
             self._has_looked = True
+        if state.is_other_than(self._created):  # it was made while this machine slept
+            return f"another launcher has taken over {self._pod.name}"
+        self._created = state.created or self._created
+        if (told := local.told(self._folder)) == "delete":
+            return Ending(Outcome.FAILED, self._deleted("by hand"))
+        if told and not state.is_up:  # a request left in the queue would become a pod that nothing watches
+            return Ending(Outcome.DONE, self._stopped())
         if self._is_replacing and state.name != "ABSENT":  # the old pod may show any state on its way out
             if state.name != "DELETING":
                 self._pod.call(self._pod.delete_command())
             return None
         self._is_replacing = False
-        if state.name == "ACTIVE" or state.name.startswith("slice"):
+        if state.is_up:
             self._exists, self._refusals = True, 0
             return self._tend_or_replace(state)
         if self._attempt and (ending := self._conclude_attempt([], preempted=True)):
@@ -95,15 +100,21 @@ class Supervisor:
         if state.name in ("LOST", "FAILED") or (state.name == "WITHDRAWN" and not self._exists):
             return self._replace(state)
         if state.name in ("ABSENT", "DELETING", "WITHDRAWN") and self._exists:
-            raise RunError(
-                f"{self._pod.name} was deleted, by hand or by itself after idling, so it is not created again; "
-                f"the run is {self._status}, and the same command resumes it"
-            )
+            raise RunError(self._deleted("by hand or by itself after idling"))
         if state.name == "ABSENT":
             return self._create()
         self._exists = self._exists or state.name != "DELETING"
         self._say(f"{self._pod.name} is {state.name}")
         return None
+
+    def _stopped(self) -> str:
+        return f"{self._pod.name} was told to stop; the same command resumes the run"
+
+    def _deleted(self, how: str) -> str:
+        return (
+            f"{self._pod.name} was deleted, {how}, so it is not created again; "
+            f"the run is {self._status}, and the same command resumes it"
+        )
 
     def _check_shape(self, state: State) -> None:
         wanted = self._request.accelerator_type, self._request.slices
@@ -125,7 +136,7 @@ class Supervisor:
         if self._in_vain >= MAX_IN_VAIN:
             return self._giving_up()
         self._say(f"asking for {self._request.slices} x {self._request.target} ({self._request.capacity})")
-        self._has_created = True
+        self._has_created, self._created = True, ""
         try:
             self._pod.call(self._pod.create_command(self._request))
         except GcloudError as error:
@@ -181,8 +192,10 @@ class Supervisor:
         reports = self._pod.reports(hosts, self._owner)
         if any(report.owner != self._owner for report in reports):
             return f"another launcher has taken over {self._pod.name}"
-        if any(report.stopped for report in reports):
-            return f"{self._pod.name} was told to stop; the same command resumes the run"
+        if any(report.stopped for report in reports) or local.told(self._folder) == "stop":
+            return self._stopped()
+        if all(report.job == self._job.digest for report in reports):  # perhaps under an earlier launcher
+            self._installs.has_worked = True
         if any(report.running for report in reports):
             self._watch(reports)
             return None
@@ -213,12 +226,21 @@ class Supervisor:
                 f"process {', '.join(map(str, report.strangers))} on {report.host} holds the chips, and this launcher "
                 "did not start it; end it and run the same command again, or `delete` the pod",
             )
+        if not self._installs.is_due():
+            return None
         self._say(f"installing on {len(reports)} host(s)")
         for reply in self._pod.ask(len(reports), "install", job=self._job.digest):
             if "error" in reply:
                 log.warning(f"installing failed on {reply['host']}:\n{reply['error']}")
-                self._charge()
-                return None
+                if self._installs.note_failure():
+                    self._say(f"the install is tried again in {self._installs.rounds_to_wait} minute(s)")
+                    return None
+                return Ending(
+                    Outcome.FAILED,
+                    f"{self._installs.failures} attempts in a row to install the code and its packages failed; the run "
+                    f"is {self._status}. Mend what the logs show, or wait for the package index, and run this again",
+                )
+        self._installs.note_success()
         self._attempt, self._before, self._uneven_rounds = uuid.uuid4().hex[:8], self._status, 0
         self._say(f"starting attempt {self._attempt}; the run is {self._status}")
         self._pod.ask(len(reports), "start", job=self._job.digest, attempt=self._attempt)
@@ -272,32 +294,11 @@ class Supervisor:
 
     def _end(self, ending: Ending, state: State) -> str:
         if state.name == "ACTIVE":
-            self._save_logs(show=ending.outcome != Outcome.DONE)
+            teardown.save_logs(self._pod, self._folder, show=ending.outcome != Outcome.DONE)
         if self._keep and state.name == "ACTIVE":
             log.info(f"{self._pod.name} is kept, and is paid for until you `delete` it")
         elif state.name not in ("ABSENT", "DELETING") or self._refusals:  # a failed `create` may have taken effect
-            self._delete(ending)
+            teardown.delete(self._pod, self._created, ending, POLL_SECONDS)
         if ending.outcome == Outcome.DONE:
             return ending.message
         raise (UserError if ending.outcome == Outcome.BAD_INPUT else RunError)(ending.message)
-
-    def _save_logs(self, show: bool) -> None:
-        try:
-            if show:
-                log.info(self._pod.logs(10))
-            (path := self._folder / "hosts.log").write_text(self._pod.logs(500) + "\n")
-            log.info(f"the end of each host's log is in {path}")
-        except (GcloudError, OSError) as error:
-            log.warning(f"the hosts' logs could not be fetched: {error}")
-
-    def _delete(self, ending: Ending) -> None:
-        for _ in range(PATIENCE_ROUNDS):
-            try:
-                if self._pod.state().name not in ("ABSENT", "DELETING"):
-                    self._pod.call(self._pod.delete_command())
-                    log.info(f"{self._pod.name} is being deleted")
-                return
-            except GcloudError as error:
-                log.warning(f"{error}; trying again")
-                time.sleep(POLL_SECONDS)
-        raise RunError(f"{ending.message}\n{self._pod.name} could not be deleted and is still paid for; run `delete`")

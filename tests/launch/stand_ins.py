@@ -14,6 +14,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 
@@ -78,12 +79,15 @@ def _gcloud_parser():
 
 
 def _create(world, given):
-    count = int(given.node_count or 1)
-    names = [f"{given.node_prefix}-{index}" for index in range(count)] if given.node_count else [given.node_id]
-    specs = [{"nodeId": name, "node": {"acceleratorType": given.accelerator_type}} for name in names]
+    slices = {"multisliceParams": {"nodeCount": int(given.node_count or 1), "nodeIdPrefix": given.node_prefix}}
+    spec = (slices if given.node_count else {"nodeId": given.node_id}) | {
+        "node": {"acceleratorType": given.accelerator_type}
+    }
+    names = [f"{given.node_prefix}-{i}" for i in range(int(given.node_count))] if given.node_count else [given.node_id]
     for index in range(2):  # two hosts in all, as one slice or as two
         (world / "hosts" / str(index)).mkdir(parents=True)
-    save(world, {"state": {"state": "WAITING_FOR_RESOURCES"}, "tpu": {"nodeSpec": specs}, "port": free_port()})
+    resource = {"state": {"state": "WAITING_FOR_RESOURCES"}, "tpu": {"nodeSpec": [spec]}}
+    save(world, resource | {"createTime": str(time.time_ns()), "names": names, "port": free_port()})
 
 
 def _ssh(world, resource, reached, command):
@@ -109,14 +113,14 @@ def gcloud(world, words):
     if not stored.exists():
         return print("[]") if given.verb == "list" else "ERROR: NOT_FOUND: Resource was not found"
     resource = json.loads(stored.read_text())
-    specs, state = resource["tpu"]["nodeSpec"], resource["state"]["state"]
+    names, state = resource["names"], resource["state"]["state"]
     if given.verb == "describe":
         if state == "WAITING_FOR_RESOURCES":
             save(world, resource | {"state": {"state": "ACTIVE"}})
         return print(json.dumps(resource))
     if given.verb == "list":
-        node = {"state": resource.get("node", "READY"), "networkEndpoints": [{}] * (2 // len(specs))}
-        nodes = [{"name": f"projects/p/locations/z/nodes/{spec['nodeId']}", **node} for spec in specs]
+        node = {"state": resource.get("node", "READY"), "networkEndpoints": [{}] * (2 // len(names))}
+        nodes = [{"name": f"projects/p/locations/z/nodes/{name}", **node} for name in names]
         return print(json.dumps(nodes if state == "ACTIVE" else []))
     if given.verb == "delete":
         if state == "ACTIVE" and not given.force:
@@ -127,7 +131,7 @@ def gcloud(world, words):
     # A slice that cannot be reached is skipped with a warning, and the exit status is 0.
     reached = [home for home in homes(world)[: 2 if everywhere else 1] if not (home / "unreachable").exists()]
     if everywhere and len(reached) < 2:
-        print(f"WARNING: Could not prepare all {len(specs)} nodes, attempting to ssh into the rest.", file=sys.stderr)
+        print(f"WARNING: Could not prepare all {len(names)} nodes, attempting to ssh into the rest.", file=sys.stderr)
     if given.verb == "ssh":
         return _ssh(world, resource, reached, given.command)
     for home in reached:

@@ -58,6 +58,17 @@ def test_finished_holds_only_until_the_budget_is_raised(tmp_path):
     assert judge(longer, (tmp_path / "halt").touch, 0) == Outcome.DONE
 
 
+@pytest.mark.parametrize(
+    ("task", "code", "expected"),
+    [("1", 0, Outcome.DONE), ("0", 0, Outcome.STOPPED_IN_VAIN), ("1", -9, Outcome.CRASHED_IN_VAIN)],
+)
+def test_under_slurm_a_node_with_a_stale_status_does_not_outvote_task_0(tmp_path, monkeypatch, task, code, expected):
+    runs.write_status(tmp_path, "running")
+    monkeypatch.setenv("SLURM_PROCID", task)
+    monkeypatch.setattr(attempt, "_train", lambda *_: code)
+    assert attempt.main(["--config=tiny", f"--config.run_dir={tmp_path}"]) == expected
+
+
 def test_an_attempt_outlasts_a_brief_storage_fault(tmp_path, monkeypatch):
     faults, read = [OSError("503")] * 2, outcome.read_status
 

@@ -38,7 +38,8 @@ class Cloud:
 
     def state(self):
         self._lose("state", self.lost_before)
-        return State(self.now, "v6e-8", 1, len(self.hosts), "no quota")
+        created = "" if self.now == "ABSENT" else f"time {self.done.count('create')}"
+        return State(self.now, "v6e-8", 1, len(self.hosts), "no quota", created)
 
     def call(self, verb):
         self._lose(verb, self.lost_before)
@@ -201,9 +202,24 @@ def test_requests_that_keep_failing_are_given_up(scene, how):
 
 def test_a_failing_install_gives_the_pod_back(scene, log_text):
     scene.cloud.install_error = {"error": "no solution"}
-    with pytest.raises(RunError, match="3 attempts"):
+    with pytest.raises(RunError, match="3 attempts in a row to install"):
         scene.launch().rounds()
     assert scene.counts() == (1, 0, 1) and "no solution" in log_text()
+
+
+@pytest.mark.parametrize("picked_up", [False, True])
+def test_a_job_that_has_installed_before_waits_an_hour_for_the_package_index(training, picked_up):
+    if picked_up:
+        training.launch().rounds()
+    training.cloud.now, training.cloud.install_error = "LOST", {"error": "503"}
+    assert training.rounds(40) == "" and training.counts() == (2, 1, 1)
+    training.cloud.install_error = {}
+    assert training.rounds(15) == "" and training.counts() == (2, 2, 1)
+    training.cloud.now, training.cloud.install_error = "LOST", {"error": "503"}
+    assert training.rounds(60) == ""
+    with pytest.raises(RunError, match="8 attempts in a row to install"):
+        training.rounds()
+    assert training.counts() == (3, 2, 3)
 
 
 def test_silent_hosts_are_replaced_only_once_the_lease_is_silent_too(training):
@@ -259,6 +275,48 @@ def test_a_second_launcher_takes_over_without_disturbing_the_run(training):
     training.end_attempt(Outcome.FAILED, "failed", "error", 2)
     with pytest.raises(RunError, match="error: why"):
         training.rounds()
+
+
+@pytest.mark.parametrize("rounds_before_sleeping", [0, 1, 2])
+@pytest.mark.parametrize("state", ["ACTIVE", "WAITING_FOR_RESOURCES"])
+def test_a_launcher_that_wakes_leaves_a_newer_pod_alone(training, rounds_before_sleeping, state):
+    sleeper, training.cloud.now = training.launcher, "LOST"
+    training.rounds(rounds_before_sleeping)
+    training.launch().rounds()
+    training.cloud.now, done = state, list(training.cloud.done)
+    assert "taken over" in sleeper.round() and training.cloud.done == done
+
+
+def test_a_last_delete_that_is_tried_again_leaves_a_newer_pod_alone(training, monkeypatch):
+    runs.finish(training.run_dir)
+    training.end_attempt(Outcome.DONE)
+    training.cloud.lost_after.append("delete")
+    monkeypatch.setattr(supervisor.time, "sleep", lambda _: training.cloud.call("create"))
+    assert "finished" in training.rounds() and training.counts() == (2, 1, 1)
+
+
+def tell(scene, verb):
+    (scene.folder / "told").write_text(verb)
+
+
+@pytest.mark.parametrize("rounds_since_the_preemption", [0, 1, 2, 3])
+@pytest.mark.parametrize("verb", ["stop", "delete"])
+def test_stop_and_delete_from_this_machine_outlive_the_pod(training, verb, rounds_since_the_preemption):
+    training.cloud.now, training.cloud.after_create = "LOST", "WAITING_FOR_RESOURCES"
+    training.rounds(rounds_since_the_preemption)
+    tell(training, verb)
+    if verb == "stop":
+        assert "told to stop" in training.rounds(1)
+    else:
+        with pytest.raises(RunError, match="not created again"):
+            training.rounds(1)
+    assert training.cloud.now == "ABSENT"
+
+
+def test_a_pod_that_arrives_after_a_stop_stays_but_is_guarded_and_not_started(scene):
+    scene.launch().rounds(1)
+    tell(scene, "stop")
+    assert "told to stop" in scene.rounds() and scene.cloud.done == ["create", "copy", "claim"]
 
 
 def test_stop_and_delete_are_not_mistaken_for_preemptions(training):

@@ -11,9 +11,9 @@ import jax
 import pytest
 
 from launch.tpu import __main__ as tpu
-from launch.tpu import agent, supervisor
+from launch.tpu import agent, local, preflight, supervisor
 from launch.tpu import job as jobs
-from launch.tpu.pod import GcloudError, Pod
+from launch.tpu.pod import GcloudError, Pod, State
 from launch.tpu.request import Request
 from tests import support
 from tests.launch import runs, stand_ins
@@ -80,6 +80,27 @@ def test_bad_input_is_refused_before_anything_is_paid_for(world, capsys, flag, m
     assert message in capsys.readouterr().err and not world.calls()
 
 
+def test_a_run_whose_activations_do_not_fit_is_warned_of_and_not_refused(world, capsys):
+    assert tpu.main([*RUN, "--dry_run"]) == 0 and "does not fit" not in capsys.readouterr().out
+    flags = ["--config.train.batch_size=1048576", "--config.train.microbatch_size=65536"]
+    assert tpu.main([*RUN, "--dry_run", *flags]) == 0
+    out = capsys.readouterr().out
+    assert "does not fit" in out and f"jaxllama plan {' '.join(RUN[-2:] + flags)} --target=v5litepod-16\n" in out
+
+
+def test_the_checks_keep_to_the_cpu_and_the_pod_is_not_told_to(world, capsys, monkeypatch):
+    jax.devices()  # the backends are chosen once, so the setting below starts none
+    platforms, seen = jax.config.jax_platforms, []
+    monkeypatch.delenv("JAX_PLATFORMS")
+    monkeypatch.setattr(preflight, "check_model", lambda *_: seen.append(jax.config.jax_platforms))
+    jax.config.update("jax_platforms", None)
+    try:
+        dry_run(capsys)
+    finally:
+        jax.config.update("jax_platforms", platforms)
+    assert seen == ["cpu"] and "JAX_PLATFORMS" not in os.environ
+
+
 def test_a_large_corpus_that_is_not_prepared_is_refused_before_a_pod_is_asked_for(world, capsys, monkeypatch, small):
     monkeypatch.setattr(tpu, "_load", lambda *_: small(data__prepare_limit_gib=0))
     assert tpu.main(RUN) == 2
@@ -97,9 +118,28 @@ def test_a_missing_pod_or_gcloud_is_explained(world, capsys):
 
 def test_a_second_launcher_on_one_machine_is_refused(world, capsys, monkeypatch):
     monkeypatch.setattr(tpu, "_load", lambda *_: runs.config_of(world.folder / "run"))
-    with tpu._own_folder(Pod("pod", "p", "z")):
+    with local.own_folder(Pod("pod", "p", "z")):
         assert tpu.main(RUN) == 2
     assert "is watching pod" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("verb", ["stop", "delete"])
+def test_stop_and_delete_reach_a_launcher_that_is_between_pods_but_not_the_next_one(world, verb):
+    with local.own_folder(Pod("pod", "p", "z")) as folder:
+        assert tpu.main([verb, *PLACE]) == 0 and local.told(folder) == verb
+    assert tpu.main([verb, *PLACE]) == 2
+    with local.own_folder(Pod("pod", "p", "z")):
+        assert local.told(folder) == ""
+
+
+def test_slices_are_found_whether_they_share_a_spec_or_have_one_each(world):
+    pod = Pod("pod", "p", "z")
+    pod.call(pod.create_command(Request("v6e-8", "spot", slices=2)))
+    resource = json.loads((world.folder / "resource.json").read_text()) | {"state": {"state": "ACTIVE"}}
+    each = [{"nodeId": f"pod-{index}", "node": {"acceleratorType": "v6e-8"}} for index in range(2)]
+    for specs in (resource["tpu"]["nodeSpec"], each):
+        stand_ins.save(world.folder, resource | {"tpu": {"nodeSpec": specs}})
+        assert pod.state() == State("ACTIVE", "v6e-8", 2, 2, created=resource["createTime"])
 
 
 def ready_pod(world, tmp_path, overrides=(), env=()):
