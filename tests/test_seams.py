@@ -21,7 +21,7 @@ def test_an_activation(monkeypatch, small, unbroken):
     assert support.column(run) == pytest.approx(support.column(unbroken), rel=1e-4)
 
 
-def signs(settings):
+def signs(settings, specs):
     return optax.scale_by_lion(0, 0)
 
 

@@ -47,3 +47,11 @@ def encode(unit: jax.Array, signed: bool) -> jax.Array:
     codes = jnp.where(unit > 1 - last_width / 4, 255, jnp.minimum(zero + cell, 254))
     codes = jnp.where(magnitude <= (1.5 * first_width + first_offset) / 2, zero, codes)
     return (jnp.where(unit < 0, jnp.maximum(zero - cell, 0), codes) if signed else codes).astype(jnp.uint8)
+
+
+def trusted_momentum(mu: jax.Array, nu: jax.Array) -> jax.Array:
+    """A small second moment rounds to 0 long before its first moment does.
+
+    With no new gradient, as for a token that the batch lacks, Adam would then divide that one by epsilon alone.
+    """
+    return jnp.where(nu > 0, mu, 0.0)

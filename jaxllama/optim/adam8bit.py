@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxllama.kernels.codes import BLOCK, decode, encode, zero_code
+from jaxllama.kernels.codes import BLOCK, decode, encode, trusted_momentum, zero_code
 from jaxllama.optim.settings import OptimizerSettings
 
 
@@ -52,7 +52,7 @@ class Adam8bitState(NamedTuple):
     nu: dict[str, Quantized]
 
 
-def create(settings: OptimizerSettings) -> optax.GradientTransformation:
+def create(settings: OptimizerSettings, specs: Any) -> optax.GradientTransformation:
     """optax's Adam, between decoding and encoding. Each update uses the new moments before they are rounded."""
     adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps)
 
@@ -65,6 +65,7 @@ def create(settings: OptimizerSettings) -> optax.GradientTransformation:
     def update(gradients: Any, state: Any, weights: Any = None) -> tuple[Any, Adam8bitState]:
         mu = {name: dequantize(stored, signed=True) for name, stored in state.mu.items()}
         nu = {name: dequantize(stored, signed=False) for name, stored in state.nu.items()}
+        mu = {name: trusted_momentum(mu[name], nu[name]) for name in mu}
         direction, new = adam.update(gradients, optax.ScaleByAdamState(state.count, mu, nu))
         return direction, pack(new)
 

@@ -28,7 +28,7 @@ def create(settings: OptimizerSettings, specs: Mapping[str, Spec]) -> optax.Grad
     links, taken = [], []
     if specialist := OPTIMIZERS[settings.name]:
         taken = specialist.takes(specs)
-        links.append((specialist.link, _only(taken, pkgutil.resolve_name(specialist.create)(settings))))
+        links.append((specialist.link, _only(taken, pkgutil.resolve_name(specialist.create)(settings, specs))))
     adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps)
     decayed = {name: spec.role != "norm" for name, spec in specs.items()}
     return optax.named_chain(

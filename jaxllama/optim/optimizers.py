@@ -12,14 +12,18 @@ class Spec(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     @property
+    def axes(self) -> tuple[str | None, ...]: ...
+
+    @property
     def role(self) -> str: ...
 
 
 class Specialist(NamedTuple):
     link: str  # what its arrays are called in checkpoints
-    create: str  # from `OptimizerSettings` to an optax transformation; by name, so that settings import no JAX
+    create: str  # from the settings and specs to an optax transformation; by name, so that settings import no JAX
     takes: Callable[[Mapping[str, Spec]], list[str]]
     trains_adapters: bool = True
+    whole_copies: int = 0  # float32 copies of a device's whole layers that its update holds, for the estimate
 
 
 def _large_matrices(specs: Mapping[str, Spec]) -> list[str]:
@@ -39,5 +43,5 @@ ADAM_8BIT = Specialist("adam8bit", "jaxllama.optim.adam8bit:create", _large_matr
 OPTIMIZERS: dict[str, Specialist | None] = {
     "adamw": None,
     "adamw8bit": ADAM_8BIT,
-    "muon": Specialist("muon", "jaxllama.optim.muon:create", _projections, trains_adapters=False),
+    "muon": Specialist("muon", "jaxllama.optim.muon:create", _projections, trains_adapters=False, whole_copies=3),
 }

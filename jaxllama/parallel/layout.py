@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
@@ -90,6 +91,34 @@ def per_device(kernel: Callable[..., Any], in_axes: Sequence[Axes], out_axes: Se
         for side in (in_axes, out_axes)
     )
     return jax.shard_map(kernel, in_specs=in_specs, out_specs=out_specs, check_vma=False)(*arrays)
+
+
+def on_whole_layers(function: Callable[..., Any], axes: Axes, *stacks: jax.Array) -> Any:
+    """For work that needs whole matrices: the devices trade their parts of every layer for a few whole layers.
+
+    `function` returns stacks of the same shape. Where the layers do not go round, it is also given layers of zeros.
+    """
+    if not is_sharded():
+        return function(*stacks)
+    spec = Layout(jax.sharding.get_abstract_mesh(), None, MeshSettings()).storage(axes, stacks[0].shape).spec
+    split = [(dim, names) for dim, names in enumerate(spec) if dim and names]
+
+    def to_layers(part: jax.Array) -> jax.Array:
+        devices = math.prod(jax.lax.axis_size(names) for _, names in split)
+        part = jnp.pad(part, [(0, -len(part) % devices)] + [(0, 0)] * (part.ndim - 1))
+        for dim, names in split:
+            part = jax.lax.all_to_all(part, names, 0, dim, tiled=True)
+        return part
+
+    def to_parts(layers: jax.Array) -> jax.Array:
+        for dim, names in reversed(split):
+            layers = jax.lax.all_to_all(layers, names, dim, 0, tiled=True)
+        return layers
+
+    def on_device(*parts: jax.Array) -> Any:
+        return jax.tree.map(lambda layers: to_parts(layers)[: len(parts[0])], function(*map(to_layers, parts)))
+
+    return jax.shard_map(on_device, in_specs=spec, out_specs=spec, check_vma=False)(*stacks)
 
 
 def check_slices(sizes: dict[str, int], slices: int) -> None:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxllama.kernels.plain_attention import QUERY_BLOCK
+from jaxllama.optim.optimizers import OPTIMIZERS
 from jaxllama.parallel import offload
 from jaxllama.parallel.layout import Layout
 from jaxllama.training.engine import Engine
@@ -61,8 +62,17 @@ class Footprint:
         }
         # Offloaded moments come in once the activations are gone, one weight's at a time.
         visiting = 2 * max(bytes_per_device(leaf, on_host=True) for leaf in jax.tree.leaves(state))
-        parts["optimizer"] += max(0, 2 * visiting - activations - logits)
+        parts["optimizer"] += max(0, 2 * visiting + self._whole_layers() - activations - logits)
         return {name: round(count) for name, count in parts.items()}
+
+    def _whole_layers(self) -> int:
+        """What an update that needs whole matrices holds, beyond its state."""
+        specialist, specs = OPTIMIZERS[self.engine.kernels.optimizer], self.engine.blueprint.specs
+        if not (specialist and specialist.whole_copies):
+            return 0
+        devices = self.layout.size(("pipeline", "fsdp", "tensor"))
+        shapes = [specs[name].shape for name in specialist.takes(specs)]
+        return 4 * specialist.whole_copies * sum(math.ceil(L / devices) * math.prod(rest) for L, *rest in shapes)
 
     def _size(self, axis: str) -> int:
         return self.layout.mesh.shape[axis]

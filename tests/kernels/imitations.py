@@ -42,7 +42,7 @@ def update(adam, step, gradient, weight, *stored):
 
     g = blocks(gradient) * step.clipping
     mu, nu = (codes.decode(blocks(stored[i]), signed=i == 0) * stored[i + 1][..., None] for i in (0, 2))
-    mu, nu = adam.beta1 * mu + (1 - adam.beta1) * g, adam.beta2 * nu + (1 - adam.beta2) * g * g
+    mu, nu = adam.beta1 * mu * (nu > 0) + (1 - adam.beta1) * g, adam.beta2 * nu + (1 - adam.beta2) * g * g
     direction = mu * step.mu_correction / (jnp.sqrt(nu * step.nu_correction) + adam.eps)
     new = [weight - step.learning_rate * (direction.reshape(weight.shape) + adam.weight_decay * weight)]
     for moment, signed in ((mu, True), (nu, False)):

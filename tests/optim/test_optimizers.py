@@ -67,12 +67,21 @@ def test_each_block_gets_its_own_scale_and_each_value_its_nearest_code():
 
 def test_8bit_adam_follows_adam():
     rng = np.random.default_rng(0)
-    ours, theirs = adam8bit.create(OptimizerSettings()), optax.scale_by_adam(0.9, 0.95, 1e-8)
+    ours, theirs = adam8bit.create(OptimizerSettings(), {}), optax.scale_by_adam(0.9, 0.95, 1e-8)
     states, update = [t.init({"w": jnp.zeros((8, 512))}) for t in (ours, theirs)], jax.jit(ours.update)
     for step in range(30):
         gradients = {"w": jnp.asarray(rng.normal(0.3, 1, (8, 512)), jnp.float32)}
         (found, states[0]), (expected, states[1]) = update(gradients, states[0]), theirs.update(gradients, states[1])
         assert np.linalg.norm(found["w"] - expected["w"]) / np.linalg.norm(expected["w"]) < (0.05 if step else 1e-6)
+
+
+def test_8bit_adam_takes_no_leaps_for_a_token_that_the_batch_lacks():
+    rng = np.random.default_rng(0)
+    adam = adam8bit.create(OptimizerSettings(), {})
+    state, update = adam.init({"w": jnp.zeros((8, 512))}), jax.jit(adam.update)
+    for step in range(8):
+        direction, state = update({"w": np.float32(rng.normal(0, 0.1, (8, 512)) * (step % 4 == 0))}, state)
+        assert abs(direction["w"]).max() < 1.5  # Adam's own stays below 1.02
 
 
 @pytest.mark.parametrize("stable_embedding", [False, True])

@@ -23,3 +23,17 @@ def test_a_checkpoint_moves_between_any_two_layouts(small):
         assert column(run, key) == pytest.approx(column(unbroken, key), rel=1e-4)
     assert column(run, kind="eval") == pytest.approx(column(unbroken, kind="eval"), rel=1e-4)
     assert lines(run, "sample") == lines(unbroken, "sample") != []
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [{"optimizer__name": "muon"}, {"optimizer__name": "adamw8bit", "model__mlp_size": 384}],
+    ids=["muon", "8bit"],
+)
+def test_so_do_the_other_optimizers_moments(small, recipe):
+    recipe = {**recipe, "train__steps": 6, "eval__every_steps": 0, "eval__prompts": []}
+    unbroken = train(small("unbroken", **recipe))
+    for devices, layout in LAYOUTS[:3]:
+        run = train(small(stop__every_steps=2, **recipe, **layout), devices)
+    for key in ("loss", "grad_norm"):
+        assert column(run, key) == pytest.approx(column(unbroken, key), rel=1e-4)

@@ -10,7 +10,9 @@ import pytest
 from jaxllama.config import schema
 from jaxllama.data.loader import Loader
 from jaxllama.data.objectives import Causal, DocumentMarks
-from jaxllama.optim.adam8bit import dequantize
+from jaxllama.optim.adam8bit import dequantize, quantize
+from jaxllama.optim.fused_adam8bit import Numbers
+from jaxllama.optim.settings import OptimizerSettings
 from jaxllama.parallel.layout import Layout
 from jaxllama.parallel.targets import Target
 from jaxllama.run import assembly
@@ -153,6 +155,17 @@ def moments(state):
 
 def test_the_8bit_update(hopper, fresh):
     check_8bit_updates(hopper, fresh)
+
+
+def test_the_8bit_update_drops_momentum_whose_second_moment_rounded_to_zero(hopper):
+    from jaxllama.kernels.hopper.adam8bit import update
+
+    mu = np.ones((8, 256), np.float32)
+    nu = np.float32(np.where(np.arange(256) % 3, mu, 1e-12))
+    stored = (*quantize(mu, signed=True), *quantize(nu, signed=False))
+    numbers = Numbers(*jax.numpy.ones(5))
+    weight = update(OptimizerSettings(), numbers, jax.numpy.zeros(mu.shape, "bfloat16"), 0 * mu, *stored)[0]
+    np.testing.assert_allclose(weight, np.where(nu == 1, -0.9 / 0.95**0.5, 0), rtol=1e-5)
 
 
 def test_the_8bit_update_on_a_mesh(imitated, fresh):

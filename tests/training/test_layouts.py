@@ -11,13 +11,14 @@ from jaxllama.common.errors import UserError
 from jaxllama.config import schema
 from jaxllama.data.loader import Loader
 from jaxllama.data.objectives import Causal, DocumentMarks, Packed, Prefix
+from jaxllama.parallel import chips
 from jaxllama.parallel.layout import Layout
 from jaxllama.parallel.targets import Target
 from jaxllama.run import assembly
 from jaxllama.training import footprint
 from jaxllama.training.engine import Engine
 from jaxllama.training.schedule import Position, Step
-from jaxllama.training.step import loss_and_gradients
+from jaxllama.training.step import apply_gradients, loss_and_gradients
 from tests import support
 from tests.training.compiled import collectives
 
@@ -100,7 +101,7 @@ def test_each_kind_of_parallelism_matches_one_device(devices, layout):
             {**PIPELINE, "mesh__tensor": 2, "mesh__pipeline_microbatches": 3, "model__remat": "full"},
             {"data__objective": "chat", "lora__rank": 3, "lora__dropout": 0.2, "lora__targets": "q,o,down"},
         ),
-        (6, {"mesh__pipeline": 3, "mesh__data": 2}, {"optimizer__name": "muon", "model__hidden_dropout": 0.2}),
+        (6, {"mesh__pipeline": 3}, {"optimizer__name": "muon", "model__hidden_dropout": 0.2}),
         (8, {"mesh__data": 2, "mesh__tensor": 2, **zero(1)}, {"lora__rank": 3}),
     ],
     ids=["megatron-pairs-tied", "zero2-offload-prefix", "zero3-lora-chat", "three-stages-muon", "zero1-lora"],
@@ -123,6 +124,31 @@ def test_zero_3_gathers_one_layer_at_a_time(like):
     engine = engine_on(4, like, **zero(3)) if like else engine_on(4, **zero(3))
     gathered = [found for found in traffic(engine) if found.kind == "all-gather" and F in found.shape]
     assert {math.prod(found.shape) for found in gathered} == {D * F}
+
+
+@pytest.mark.parametrize("name", ["muon", "adamw8bit"])
+def test_no_optimizer_gathers_a_stack_of_layers(name):
+    engine = engine_on(8, mesh__tensor=2, optimizer__name=name)
+    state = engine.abstract_state
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, (state.weights, state.optimizer))
+    update = engine.jit(functools.partial(apply_gradients, engine.recipe), out_shardings=shardings)
+    found = collectives(update.lower(state, state.weights, 1.0, 0.1, True).compile().as_text())
+    assert max(math.prod(one.shape) for one in found) <= D * F
+
+
+@pytest.mark.slow
+def test_megatrons_layout_sums_over_its_replicas_once_a_step():
+    """Loops hold only activations, which tensor-parallel blocks and stages exchange, and no weight or gradient."""
+    found = traffic(engine_on(8, **PIPELINE, mesh__tensor=2, **zero(1)))
+    of_weights = [one for one in found if F // 2 in one.shape and T not in one.shape]
+    assert "all-gather" in {one.kind for one in of_weights} and not any(one.in_loop for one in of_weights)
+    assert "collective-permute" in {one.kind for one in found if one.in_loop}
+
+
+def test_the_chips_options_reach_the_compiler(monkeypatch):
+    monkeypatch.setattr(chips, "compiler_options", lambda device, count: {"xla_no_such_option": True})
+    with pytest.raises(jax.errors.JaxRuntimeError, match="xla_no_such_option"):
+        engine_on(1).jit(jax.numpy.negative)(1.0)
 
 
 @pytest.mark.parametrize("stage", [1, 2])

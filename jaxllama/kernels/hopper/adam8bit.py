@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as gpu
 
-from jaxllama.kernels.codes import BLOCK, BLOCKS_TOGETHER, decode, encode
+from jaxllama.kernels.codes import BLOCK, BLOCKS_TOGETHER, decode, encode, trusted_momentum
 from jaxllama.kernels.hopper.tiles import launcher
 
 # A warp holds a whole block, so that finding its largest value needs no shared memory.
@@ -41,6 +41,7 @@ def update(adam: Any, numbers: Any, gradient: jax.Array, *arrays: jax.Array) -> 
         def apply() -> None:
             g, w = load(gradient).astype(jnp.float32) * step.clipping, load(weight)
             mu, nu = (decode(load(codes), signed) * spread(load(scales)) for codes, scales, _, signed in moments)
+            mu = trusted_momentum(mu, nu)
             mu, nu = adam.beta1 * mu + (1 - adam.beta1) * g, adam.beta2 * nu + (1 - adam.beta2) * g * g
             direction = mu * step.mu_correction / (jnp.sqrt(nu * step.nu_correction) + adam.eps)
             weight[rows] = w - step.learning_rate * (direction + adam.weight_decay * w)
