@@ -8,7 +8,7 @@ from jaxllama.data.readers.records import BadRecord, as_text, listed
 
 Message = dict[str, Any]
 
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
+_ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")}
 
 
 def _exchange(prompt: str, reply: str) -> list[Message]:
@@ -33,7 +33,10 @@ def _turns(turns: Any) -> list[Message]:
             messages.append({**present, "role": _ROLES.get(role, role), "content": _content(turn.get("content"))})
         elif turn.get("from"):
             role = as_text("from", turn["from"]).lower()
-            messages.append({"role": _ROLES.get(role, role), "content": _content(turn.get("value")).strip()})
+            if role == "function_call":  # no template knows it as the assistant's, so it would never be scored
+                raise BadRecord("a turn is from 'function_call'; write it as an assistant's message with 'tool_calls'")
+            unscored = {"weight": 0} if turn.get("weight") == 0 else {}
+            messages.append({"role": _ROLES.get(role, role), "content": _content(turn.get("value")).strip()} | unscored)
         else:
             raise BadRecord(f"a turn has neither 'role' nor 'from'; its fields are {listed(turn)}")
     # A shared conversation may start in the middle, with a reply to nothing.
@@ -42,7 +45,8 @@ def _turns(turns: Any) -> list[Message]:
 
 def _prompt_and_completion(prompt: Any, completion: Any) -> list[Message]:
     if isinstance(prompt, list) and isinstance(completion, list):
-        return _turns(prompt + completion)
+        context = [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in prompt]
+        return _turns(context + completion)
     return _exchange(as_text("prompt", prompt).strip().removesuffix("Output:"), as_text("completion", completion))
 
 
@@ -62,7 +66,7 @@ def _plain(prompt: Any, reply: Any) -> list[Message]:
     return _exchange(as_text("prompt", prompt), as_text("reply", reply))
 
 
-# The first form whose fields are all present is used. Names match in any case, and a ? marks an optional one.
+# The first form whose fields all have values is used. Names match in any case, and a ? marks an optional one.
 _FORMS: dict[str, Callable[..., list[Message]]] = {
     "messages": _turns,
     "prompt completion": _prompt_and_completion,
@@ -75,13 +79,13 @@ _FORMS: dict[str, Callable[..., list[Message]]] = {
 }
 
 
-def _form(present: Collection[str]) -> tuple[list[str], Callable[..., list[Message]]]:
+def _forms(present: Collection[str]) -> list[tuple[list[str], Callable[..., list[Message]]]]:
     spellings = {name.strip().lower(): name for name in present}
-    for names, read in _FORMS.items():
-        if all(name in spellings or name.endswith("?") for name in names.split()):
-            return [spellings[name] for name in names.replace("?", "").split() if name in spellings], read
-    forms = ", ".join("/".join(name for name in names.split() if "?" not in name) for names in _FORMS)
-    raise BadRecord(f"the fields present are {listed(present)}, but data.objective=chat needs one of {forms}")
+    return [
+        ([spellings[name] for name in names.replace("?", "").split() if name in spellings], read)
+        for names, read in _FORMS.items()
+        if all(name in spellings or name.endswith("?") for name in names.split())
+    ]
 
 
 def _extras(present: Collection[str]) -> dict[str, str]:
@@ -90,22 +94,29 @@ def _extras(present: Collection[str]) -> dict[str, str]:
 
 
 def fields(present: Collection[str]) -> list[str]:
-    return [*_form(present)[0], *_extras(present).values()]
+    """Those of every form that is there: a merged dataset has all their columns, with nulls in the unused ones."""
+    if not (found := _forms(present)):
+        forms = ", ".join("/".join(name for name in names.split() if "?" not in name) for names in _FORMS)
+        raise BadRecord(f"the fields present are {listed(present)}, but data.objective=chat needs one of {forms}")
+    return [*dict.fromkeys(name for names, _ in found for name in names), *_extras(present).values()]
 
 
 def messages_of(record: dict[str, Any]) -> tuple[list[Message], Any]:
     """The turns up to the last reply, which is none if there is no reply, and the definitions of any tools."""
-    names, read = _form(record)
+    present = fields(record)
+    names, read = (_forms([name for name in present if record[name] is not None]) or _forms(present))[0]
     extras = {name: record[spelling] for name, spelling in _extras(record).items() if record[spelling]}
     history = extras.get("history", [])
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRecord("its history is not a list of [prompt, reply] pairs")
     system = [{"role": "system", "content": as_text("system", extras["system"])}] if "system" in extras else []
-    messages = [
-        *system,
-        *(turn for pair in history for turn in _plain(*pair)),
-        *read(*(record[name] for name in names)),
-    ]
+    turns = read(*(record[name] for name in names))
+    if system and turns and (turns[0]["role"], turns[0]["content"].strip()) == ("system", system[0]["content"].strip()):
+        turns = turns[1:]
+    messages = [*system, *(turn for pair in history for turn in _plain(*pair)), *turns]
+    roles = {turn["role"] for turn in messages}
+    if "assistant" not in roles and (unknown := roles - {"system", "user", "tool"}):
+        raise BadRecord(f"no turn is the assistant's; if {listed(sorted(unknown))} wrote the replies, rename that role")
     replies = [index for index, turn in enumerate(messages) if is_scored(turn)]
     return messages[: replies[-1] + 1] if replies else [], extras.get("tools")
 

@@ -9,6 +9,7 @@ import transformers
 from jaxllama.common.errors import UserError
 from jaxllama.data import examples
 from jaxllama.data.chat_template import ChatTemplate
+from jaxllama.data.conversations import messages_of
 from jaxllama.data.indexed import index_bytes
 from jaxllama.data.objectives import Causal, DocumentMarks, Packed, Prefix
 from jaxllama.data.readers.records import BadRecord
@@ -125,6 +126,7 @@ def chats(cache, path, records, **changes):
 
 TURNS = [("user", "hi"), ("assistant", "yo"), ("user", "2+2?"), ("assistant", "4")]
 MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
+SHARED = [{"from": role, "value": content} for role, content in TURNS]
 
 
 @pytest.mark.parametrize(
@@ -147,6 +149,9 @@ MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
         ({"prompt": MESSAGES[:1], "completion": MESSAGES[1:2]}, 1),
         ({"instruction": "2+2?", "output": "4", "history": [["hi", "yo"]]}, 2),
         ({"messages": [*MESSAGES[:3], {"role": "assistant", "content": "4", "weight": 0}]}, 1),
+        ({"conversations": [*SHARED[:3], {"from": "gpt", "value": "4", "weight": 0}]}, 1),
+        ({"conversations": [SHARED[0], {"from": "model", "value": "yo"}]}, 1),
+        ({"messages": None, "prompt": "hi", "completion": "yo"}, 1),
         ({"inputs": "hi", "targets": "yo"}, 1),
         ({"message_1": "hi", "message_2": "yo"}, 1),
         ({"INSTRUCTION": "hi", "RESPONSE": "yo"}, 1),
@@ -163,6 +168,35 @@ def test_without_a_template_every_record_form_gives_open_llamas_text(tmp_path, c
 def test_an_unknown_record_form_lists_the_known_ones(tmp_path, cache):
     with pytest.raises(UserError, match=r"line 1: the fields present are 'text', but .* instruction/output"):
         chats(cache, tmp_path / "a.jsonl", [{"text": "hi"}])
+
+
+@pytest.mark.parametrize(
+    ("role", "advice"), [("llama", "if 'llama' wrote the replies"), ("function_call", "tool_calls")]
+)
+def test_replies_under_another_name_are_not_passed_over(tmp_path, cache, role, advice):
+    records = [{"conversations": SHARED}, {"conversations": [SHARED[0], {"from": role, "value": "yo"}]}]
+    with pytest.raises(UserError, match=f"line 2: .*{advice}"):
+        chats(cache, tmp_path / "a.jsonl", records)
+
+
+def test_a_prompts_own_replies_are_not_scored_and_a_system_prompt_comes_once(tmp_path, cache):
+    turns = [{"role": "system", "content": "be brief"}, *MESSAGES]
+    records = [{"system": "be brief", "prompt": turns[:-1], "completion": turns[-1:]}]
+    [(ids, flags)] = chats(cache, tmp_path / "a.jsonl", records)
+    assert (bytes(ids[~flags].tolist()), ids[flags].tolist()) == (b"user:be brief\n2+2?\nsystem:", [*b"4", 257])
+
+
+def test_tools_reach_the_template_and_a_call_is_scored():
+    tokenizer = loading.load("bytes")
+    tokenizer.options["chat_template"] = (
+        "{{ tools[0].name }};{% for m in messages %}{{ m.role }}:{{ m.content }}"
+        "{% for call in m.tool_calls %}{{ call.name }}(){% endfor %}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]}
+    turns = [MESSAGES[2], call, {"role": "tool", "content": "four"}, MESSAGES[3]]
+    ids, flags = ChatTemplate(tokenizer).encode(*messages_of({"messages": turns, "tools": [{"name": "add"}]}))
+    assert (bytes(ids[:4]), np.array(ids)[flags].tolist()) == (b"add;", [*b"add()", 257, *b"4", 257])
 
 
 @pytest.fixture
