@@ -36,7 +36,8 @@ class MeshSettings:
         require(
             math.prod(resolved.values()) == device_count,
             f"{' x '.join(f'mesh.{axis}={size}' for axis, size in self._asked.items())} does not fit {device_count} "
-            f"device(s); the sizes must multiply to {device_count}, so choose from {divisors(device_count)}",
+            f"device(s); the sizes must multiply to {device_count}, so choose from {divisors(device_count)}, "
+            "with a mesh.tensor that divides the key/value heads and a mesh.pipeline that divides the layers",
         )
         return resolved
 

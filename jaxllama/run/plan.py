@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxllama.common.console import log, size
-from jaxllama.common.errors import UserError, require
+from jaxllama.common.errors import RunError, UserError, require
 from jaxllama.config.folders import with_folders
 from jaxllama.config.schema import Config
 from jaxllama.data import datasets
@@ -93,15 +93,23 @@ def _compiled_bytes(config: Config, engine: Engine) -> float:
     try:
         usage = engine.compile(row).memory_analysis()
     except jax.errors.JaxRuntimeError as error:
-        found = re.search(r"RESOURCE_EXHAUSTED.*?(?:Used |temporaries \()([\d.]+)G", str(error), re.DOTALL)
-        if not found:
-            raise
-        log.info(f"the compiler says: {str(error).splitlines()[0]}")
-        return float(found[1]) * _GIB
+        return _bytes_refused(error, engine)
     if engine.layout.device.platform == "tpu":  # its count of temporaries is more than it needs at any one time
         return usage.peak_memory_in_bytes - usage.host_argument_size_in_bytes
     kept = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
     return kept + usage.temp_size_in_bytes + usage.generated_code_size_in_bytes
+
+
+def _bytes_refused(error: Exception, engine: Engine) -> float:
+    said = str(error).splitlines()[0]
+    found = re.search(r"RESOURCE_EXHAUSTED.*?(Used |temporaries \()([\d.]+)G", str(error), re.DOTALL)
+    if not found:
+        raise RunError(
+            f"the compiler refuses this step, as it would in `train`; try another mesh or model.attention: {said}"
+        ) from error
+    log.info(f"the compiler says: {said}")
+    state = 0 if found[1] == "Used " else bytes_per_device(engine.abstract_input)
+    return max(float(found[2]) * _GIB + state, engine.memory_limit + 1)  # its figure is rounded
 
 
 def _sources(config: Config, last_row: int) -> list[dict[str, Any]]:

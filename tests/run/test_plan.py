@@ -11,10 +11,12 @@ import jax
 import pytest
 
 from jaxllama import plan as command
+from jaxllama.common.errors import RunError
 from jaxllama.config import loading
+from jaxllama.parallel.layout import Layout
 from jaxllama.parallel.targets import Target
+from jaxllama.run import assembly, prepare
 from jaxllama.run import plan as planning
-from jaxllama.run import prepare
 from tests import support
 
 NO_DATA = ["--config.data.train="]
@@ -161,6 +163,25 @@ def test_the_compilers_refusal_becomes_a_figure_and_a_suggestion(compiled):
     result, _ = compiled("--target=v5e-4", *flags)
     assert result["gib_per_device"] > result["gib_limit"] and not result["fits"]
     assert result["suggestion"]["train.microbatch_size"] < 256
+
+
+@pytest.mark.parametrize(
+    ("said", "least"),
+    [("Used 15.74G of 15.75G hbm. Exceeded hbm capacity by 3.2M.", 15.74), ("HLO temporaries (15.50G) exceeds", 16.5)],
+)
+def test_what_the_compiler_refuses_never_fits(said, least):
+    config = loading.load("7b", [*NO_DATA, "--config.model.num_layers=8"])
+    engine = assembly.engine_on(Layout.for_target(config.mesh, 4096, Target.parse("v5e-16")), config)
+    needed = planning._bytes_refused(Exception(f"RESOURCE_EXHAUSTED: {said}"), engine)
+    assert needed > engine.memory_limit and least < needed / 2**30 < least + 1
+    with pytest.raises(RunError, match=r"refuses this step, .* Used 17.2M"):
+        planning._bytes_refused(Exception("RESOURCE_EXHAUSTED: Used 17.2M of 16.00M vmem."), engine)
+
+
+def test_muons_whole_layers_are_counted_where_they_outgrow_the_activations():
+    """On 64 CPU devices, the compiler gives its update 2.2 GiB of temporaries."""
+    parts = plan("7b", "h100-64", optimizer__name="muon", data__seq_len=2, train__batch_size=64)["gib_by_part"]
+    assert parts["optimizer"] == pytest.approx(0.41 + 2.2, rel=0.05)
 
 
 def test_devices_that_do_not_divide_the_width_become_replicas(log_text):
