@@ -24,7 +24,7 @@ class Profiler:
         self._recording: tempfile.TemporaryDirectory[str] | None = None
 
     def is_due(self, step: Step, verdict: Verdict) -> bool:
-        return any(step.number + 1 in (steps.start, steps.stop) for steps in self._ranges)
+        return not verdict.reason and any(step.number + 1 in (steps.start, steps.stop) for steps in self._ranges)
 
     def run(self, step: Step, state: TrainState) -> None:
         self.before(step.number + 1)

@@ -107,6 +107,10 @@ def test_splash_matches_the_definition_in_interpret_mode(length, masks):
     assert max(relative_errors(functools.partial(splash, 0, interpret=True), jnp.float32, length, masks)) < 1e-5
 
 
+def test_splash_in_bfloat16_matches_the_definition():
+    assert max(relative_errors(functools.partial(splash, 0, interpret=True), jnp.bfloat16, 256, "documents")) < 1e-2
+
+
 def test_blockwise_matches_the_definition():
     assert max(relative_errors("blockwise", jnp.float32, 600, "documents and prefix")) < 1e-5
 

@@ -1,6 +1,7 @@
 import os
 import types
 
+import numpy as np
 import pytest
 
 from jaxllama.common.errors import UserError
@@ -103,6 +104,15 @@ def test_only_the_data_axis_crosses_tpu_slices():
     assert [{device.slice_index for device in replica.flat} for replica in grid] == [{0}, {1}]
     with pytest.raises(UserError, match=r"set mesh\.data=2"):
         layout._device_grid({"data": 1, "fsdp": 8, "tensor": 1}, devices)
+
+
+def test_the_tensor_axis_gets_neighbouring_chips_of_a_torus():
+    chip = {"core_on_chip": 0, "platform": "tpu", "device_kind": "TPU v5"}
+    ids = np.random.default_rng(0).permutation(64)  # so that their order tells nothing
+    devices = [types.SimpleNamespace(**chip, id=i, coords=np.unravel_index(i, (4, 4, 4))) for i in ids]
+    grid = layout._device_grid({"pipeline": 2, "data": 1, "fsdp": 8, "tensor": 4}, devices)
+    for ring in grid.reshape(-1, 4):
+        assert sorted(len({device.coords[axis] for device in ring}) for axis in range(3)) == [1, 1, 4]
 
 
 def test_options_follow_the_generation_and_the_number_of_gpus(monkeypatch):

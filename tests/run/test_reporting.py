@@ -83,13 +83,15 @@ def test_benchmark_logs_to_wandb_and_goes_offline_in_an_outage(small, wandb, mon
     assert "cannot be reached (timed out)" in log_text()
 
 
-def test_a_resumed_run_continues_one_wandb_run(small, wandb):
+def test_a_resumed_run_continues_one_wandb_run(small, wandb, monkeypatch):
+    monkeypatch.setattr(wandb, "init", mock.Mock(wraps=wandb.init))
     config = small(log__wandb_project="tests", stop__every_steps=4, eval__prompts=["the"])
     support.train(config)
     run = Path(support.train(config))
     wandb.teardown()
     files = sorted(run.glob("wandb/offline-run-*/run-*.wandb"))
     assert {path.name for path in files} == {f"run-{json.loads((run / 'wandb.json').read_text())['id']}.wandb"}
+    assert wandb.init.call_args.kwargs["resume"] == "allow"  # only a server acts on it
     logged = b"".join(path.read_bytes() for path in files)
     assert b"eval/valid/perplexity" in logged and b"sample/0" in logged
     assert all(repr(support.column(run)[step]).encode() in logged for step in (1, 8))

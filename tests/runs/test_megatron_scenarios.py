@@ -3,6 +3,7 @@
 import math
 
 import jax
+import numpy as np
 import pytest
 
 from jaxllama import train
@@ -92,10 +93,23 @@ def test_base_with_its_original_learning_rates(launch, tmp_path):
     assert list(column(tmp_path / "run", "learning_rate").values()) == pytest.approx([0, 4e-5, 8e-5, 0, 0])
 
 
-def test_curriculum(scenario, engines):
+@pytest.fixture
+def batches(monkeypatch):
+    """What the latest launch gave each step, with one row after another."""
+    seen = {}
+
+    def note(_, batch, step):
+        seen[step.number] = jax.tree.map(lambda array: np.array(array).reshape(-1, array.shape[-1]), batch)
+
+    support.before_each_step(monkeypatch, note)
+    return seen
+
+
+def test_curriculum(scenario, engines, batches):
     settings = {"train.rampup": "", "train.samples": 600, "train.tokens": 38_400, "train.curriculum": "8 128 30 4"}
     run = scenario(settings, {20: 320, 33: 528})
     assert column(run, "tokens").items() >= {1: 192, 2: 448, 3: 768, 20: 16_000, 30: 33_600, 33: 39_744}.items()
+    assert [batches[number].weights.sum() for number in (1, 2, 3)] == [192, 256, 320]
     assert 1 < engines[-1].jitted_step._cache_size() <= 8
 
 
@@ -124,7 +138,7 @@ def test_model_options(scenario, settings):
 
 @pytest.mark.parametrize("targets_only", [True, False])
 @pytest.mark.parametrize("reweight", [True, False])
-def test_prefix_lm(scenario, targets_only, reweight):
+def test_prefix_lm(scenario, batches, targets_only, reweight):
     objective = {
         "data.objective": "prefix",
         "data.loss_on_targets_only": targets_only,
@@ -132,6 +146,9 @@ def test_prefix_lm(scenario, targets_only, reweight):
     }
     run = scenario({**SHORT, **objective}, AFTER_SHORT)
     assert (lines(run, "eval")[0]["tokens"] < 0.75 * 16 * 128) == targets_only
+    rows = [(row.weights[0], row.in_prefix[0]) for row in batches.values()]
+    assert len({in_prefix.sum() for _, in_prefix in rows}) > 20
+    assert any(len(set(weights) - {0}) > 1 for weights, _ in rows) == reweight
 
 
 @on_both_layouts
@@ -168,11 +185,14 @@ def test_weighted_splits(scenario, corpus, validated):
     assert all(math.isfinite(line["loss"]) for line in found)
 
 
-def test_skip_ranges(scenario, launch, tmp_path, monkeypatch):
-    seen = {}
+def test_skip_ranges(scenario, launch, batches, monkeypatch):
+    launch("unskipped", {**SHORT, "stop.every_steps": 10})
+    unskipped, seen = dict(batches), {}
     support.before_each_step(monkeypatch, lambda _, batch, step: seen.update({step.number: step.first_row}))
     run = scenario({**SHORT, "train.skip_steps": "2-2 4-7 19-22"}, AFTER_SHORT)
     assert [seen[number] for number in range(1, 6)] == [0, 4, 6, 16, 18]
+    for number, other in enumerate((1, 3, 4, 9, 10), 1):
+        np.testing.assert_array_equal(batches[number].inputs, unskipped[other].inputs)
     assert (seen[21], column(run, "samples")[9]) == (50 + 10 + 4 * 4, 18)
 
 

@@ -107,7 +107,7 @@ def test_a_nonfinite_update_is_skipped_and_counted():
     before = jax.tree.map(np.array, (state.weights, state.optimizer))
     for count in (1, 2):
         state, stats = engine.step(state, batch._replace(weights=batch.weights * np.inf), STEP)
-        assert (stats.skipped, stats.skipped_in_a_row) == (count, count)
+        assert (stats.skipped, stats.nan_losses, stats.skipped_in_a_row) == (count, count, count)
     jax.tree.map(np.testing.assert_array_equal, (state.weights, state.optimizer), before)
     _, stats = engine.step(state, batch, STEP)
     assert (stats.skipped, stats.skipped_in_a_row) == (2, 0)
@@ -173,6 +173,13 @@ def test_options_with_a_prefix_and_a_ramp_give_the_same_when_sharded_and_accumul
     for array in jax.tree.leaves(state):
         copies = {(str(shard.index), np.asarray(shard.data).tobytes()) for shard in array.addressable_shards}
         assert len(copies) == len({index for index, _ in copies})
+
+
+def test_z_loss_reaches_the_gradient_and_not_the_logged_loss():
+    engine = engine_with((1, 1, 1), train__z_loss=0.5)
+    _, stats = engine.step(engine.initial_state(), batch_for(engine), STEP)
+    assert float(stats.loss) == pytest.approx(three_steps()[0], rel=1e-5)
+    assert float(stats.grad_norm) != pytest.approx(three_steps()[1], rel=0.02)
 
 
 def test_each_step_drops_other_units():
