@@ -3,6 +3,7 @@
 `tokenizer.json` is used as it is written. transformers' classes rebuild it their own way, which changes some ids.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -33,6 +34,9 @@ class HuggingFaceTokenizer(Tokenizer):
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
         self._encoder = without_special_pieces(self._backend)
         self.bos_id, self.eos_id = self._special_id("bos_token"), self._special_id("eos_token")
+        self._byte_ids = {b: i for b in range(256) if (i := self._backend.token_to_id(f"<0x{b:02X}>")) is not None}
+        can_replace = all(byte in self._byte_ids for byte in "\ufffd".encode())
+        self._bytes = {index: byte for byte, index in self._byte_ids.items() if can_replace}
 
     def _special_id(self, role: str) -> int | None:
         named = self.options.get(role)
@@ -53,7 +57,15 @@ class HuggingFaceTokenizer(Tokenizer):
         return self.to_hugging_face().encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode([int(i) for i in ids])
+        # For one invalid byte, ByteFallback would give up a whole run of byte tokens, with all its valid text.
+        mended: list[int] = []
+        for are_bytes, run in itertools.groupby(map(int, ids), self._bytes.__contains__):
+            if are_bytes:
+                valid = bytes(self._bytes[index] for index in run).decode(errors="replace").encode()
+                mended += [self._byte_ids[byte] for byte in valid]
+            else:
+                mended += run
+        return self._backend.decode(mended)
 
     def token_bytes(self) -> np.ndarray:
         byte_level = "ByteLevel" in json.dumps(json.loads(self.definition)["decoder"])
