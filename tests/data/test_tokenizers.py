@@ -10,6 +10,7 @@ import tokenizers
 import transformers
 
 from jaxllama.common.errors import UserError
+from jaxllama.data.chat_template import ChatTemplate
 from jaxllama.data.tokenizers import loading, sentence_piece
 from jaxllama.hf import tokenizer_files, verification
 from tests import support
@@ -133,6 +134,63 @@ def test_a_wrong_tokenizer_is_explained(tmp_path, spec, monkeypatch):
         (tmp_path / name).write_text("junk")
     with pytest.raises(UserError, match=r"data\.tokenizer=.* cannot be loaded: .*Set data\.tokenizer to"):
         loading.load(spec.format(tmp_path))
+
+
+START, END = "<|im_start|>", "<|im_end|>"
+CHAT = {"chat_template": f"{{% for m in messages %}}{START}{{{{ m.content }}}}{END} {{% endfor %}}", "eos_token": END}
+NUMBERED = {
+    "500": {"content": START, "special": True},
+    "501": {"content": END, "special": True, "rstrip": True},
+    "502": {"content": "<think>", "special": False},
+}
+DECLARATIONS = {
+    "numbered": {"tokenizer_config.json": CHAT | {"added_tokens_decoder": NUMBERED}},
+    "added_tokens.json": {
+        "tokenizer_config.json": CHAT | {"additional_special_tokens": [START]},
+        "added_tokens.json": {"<think>": 502, END: 501, START: 500},
+    },
+    "in-the-vocabulary": {
+        "tokenizer_config.json": {
+            "chat_template": "<start>{{ messages[-1].content }}",
+            "additional_special_tokens": ["<start>"],
+        }
+    },
+}
+
+
+@pytest.mark.parametrize("declaration", DECLARATIONS)
+@pytest.mark.parametrize("absent", ["tokenizer.json", "merges.txt"])
+def test_tokens_that_a_folder_declares_get_the_ids_that_transformers_gives(tmp_path, declaration, absent):
+    (byte_level(tmp_path) / absent).unlink()
+    kind = "GPT2Tokenizer" if absent == "tokenizer.json" else "PreTrainedTokenizerFast"
+    for name, content in DECLARATIONS[declaration].items():
+        (tmp_path / name).write_text(json.dumps(content | ({"tokenizer_class": kind} if "config" in name else {})))
+    ours, theirs = loading.load(str(tmp_path)), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    messages = [{"role": "user", "content": "<think>a"}]
+    ids = ChatTemplate(ours).encode(messages)[0]
+    assert ids == theirs.apply_chat_template(messages, return_dict=False)
+    assert (ours.eos_id, ours.decode(ids)) == (theirs.eos_token_id or 0, theirs.decode(ids, skip_special_tokens=True))
+
+
+@pytest.mark.parametrize("config", [{"added_tokens_decoder": {"7": {"content": END}}}, {"extra_special_tokens": [END]}])
+def test_a_declared_token_without_a_free_id_is_refused(tmp_path, config):
+    (byte_level(tmp_path) / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match=r"adds the token '<\|im_end\|>' with .* would get 500; save it"):
+        loading.load(str(tmp_path))
+
+
+def test_a_tokenizer_json_that_has_its_declared_tokens_keeps_its_fingerprint(tmp_path):
+    before = loading.load(str(byte_level(tmp_path))).fingerprint
+    config = {"added_tokens_decoder": {"1": {"content": "<start>"}}, "pad_token": "[PAD]", "add_bos_token": False}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    assert loading.load(str(tmp_path)).fingerprint == before
+
+
+def test_an_invalid_byte_spoils_no_text_around_it(tmp_path):
+    original = KINDS["trained"](tmp_path)
+    tokenizer_files.write(str(tmp_path), original, add_bos=False, max_length=64)
+    ids = original.encode(["Say:\n你好"])[0][:-1]
+    assert loading.load(str(tmp_path)).decode(ids) == "Say:\n你\ufffd"
 
 
 def test_too_many_pieces_for_the_text_are_explained():

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxllama.common import formats, hub, paths
 from jaxllama.common.errors import UserError, require
+from jaxllama.data.tokenizers.added_tokens import with_declared
 from jaxllama.data.tokenizers.base import Tokenizer
 from jaxllama.data.tokenizers.byte import ByteTokenizer
 from jaxllama.data.tokenizers.hugging_face import HuggingFaceTokenizer, gpt2_definition
@@ -66,7 +67,7 @@ def _load(spec: str) -> Tokenizer:
 def _from_file(path: str) -> Tokenizer:
     if path.lower().endswith(".json"):
         definition = paths.read_bytes(path).removeprefix(b"\xef\xbb\xbf")
-        return HuggingFaceTokenizer(definition, _options(posixpath.dirname(path)))
+        return _configured(definition, posixpath.dirname(path))
     return SentencePieceTokenizer(paths.read_bytes(path), {})
 
 
@@ -78,13 +79,19 @@ def _from_folder(folder: str) -> Tokenizer:
         return _from_file(f"{folder}/tokenizer.json")
     if "tokenizer.model" in names:
         # Llama's tokenizer class, which such folders name, adds BOS unless its config says otherwise.
-        options = {"adds_bos": "tokenizer_config.json" in names, **_options(folder)}
+        options = {"adds_bos": "tokenizer_config.json" in names, **_options(_config(folder))}
         tokenizer = SentencePieceTokenizer(paths.read_bytes(f"{folder}/tokenizer.model"), options)
         _refuse_additions(folder, names, tokenizer)
         return tokenizer
     require({"vocab.json", "merges.txt"} <= set(names), "it holds no tokenizer.json, tokenizer.model or GPT-2 pair")
     pair = [paths.read_bytes(f"{folder}/{name}") for name in ("vocab.json", "merges.txt")]
-    return HuggingFaceTokenizer(gpt2_definition(*pair), _options(folder))
+    return _configured(gpt2_definition(*pair), folder)
+
+
+def _configured(definition: bytes, folder: str) -> Tokenizer:
+    config = _config(folder)
+    added = paths.read_json(path) if paths.exists(path := f"{folder}/added_tokens.json") else {}
+    return HuggingFaceTokenizer(with_declared(definition, config, added), _options(config))
 
 
 def _refuse_additions(folder: str, names: list[str], tokenizer: Tokenizer) -> None:
@@ -99,7 +106,7 @@ def _refuse_additions(folder: str, names: list[str], tokenizer: Tokenizer) -> No
     )
 
 
-def _options(folder: str) -> dict[str, Any]:
+def _config(folder: str) -> dict[str, Any]:
     """What a Hugging Face folder says about its tokenizer outside the tokenizer's own file."""
     config: dict[str, Any] = {}
     for path in (f"{folder}/{name}" for name in _CONFIGS):
@@ -107,6 +114,10 @@ def _options(folder: str) -> dict[str, Any]:
             config |= {key: value for key, value in json.loads(paths.read_bytes(path)).items() if value is not None}
     if paths.exists(template := f"{folder}/chat_template.jinja"):
         config["chat_template"] = paths.read_bytes(template).decode()
+    return config
+
+
+def _options(config: dict[str, Any]) -> dict[str, Any]:
     tokens = {role: config[role] for role in ("bos_token", "eos_token", "pad_token") if role in config}
     options = {role: token["content"] if isinstance(token, dict) else token for role, token in tokens.items()}
     renamed = {"add_bos_token": "adds_bos", "chat_template": "chat_template"}
