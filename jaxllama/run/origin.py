@@ -56,19 +56,30 @@ def describe(name: str, step: int | None = None) -> Origin:
         step is None, f"only a run directory has steps, and {name} is not one; check the path, or leave out the step"
     )
     if os.path.isfile(path):
-        beside = os.path.exists(f"{os.path.dirname(path)}/config.json")  # it knows what the weights cannot show
-        described = describe(os.path.dirname(path)) if beside else Origin(path, _shape_of_tensors(path))
-        return dataclasses.replace(described, name=path)
+        folder = os.path.dirname(path)
+        # A config beside it knows what the weights cannot show, unless it is a run's, which is about other weights.
+        if os.path.exists(beside := f"{folder}/config.json") and "run_dir" not in paths.read_json(beside):
+            return dataclasses.replace(_describe_folder(folder, folder), name=path)
+        return Origin(path, _shape_of_tensors(path))
     folder = hub.folder_of(name, "*.json", "tokenizer.model", "merges.txt", "chat_template.jinja")
+    require(
+        not os.path.exists(f"{folder}/adapter_config.json"),
+        f"{name} has a PEFT adapter (adapter_config.json), which transformers applies and jaxllama does not; save "
+        "peft's merge_and_unload() to a new folder, or for the base alone, name a folder without the adapter",
+    )
     require(os.path.exists(f"{folder}/config.json"), f"{name} has no config.json and no checkpoints; check the path")
+    return _describe_folder(folder, path if folder == path else name)
+
+
+def _describe_folder(folder: str, name: str) -> Origin:
     stored = paths.read_json(f"{folder}/config.json")
     has_tokenizer = {"tokenizer.json", "tokenizer.model", "vocab.json"} & set(os.listdir(folder))
     generation = paths.read_json(other) if os.path.exists(other := f"{folder}/generation_config.json") else {}
     stop_ids = generation.get("eos_token_id", stored.get("eos_token_id"))
     return Origin(
-        path if folder == path else name,
+        name,
         config_json.from_hugging_face(stored, name),
-        (path if folder == path else name) if has_tokenizer else "",
+        name if has_tokenizer else "",
         stored.get("max_position_embeddings", 2048),
         stop_ids=[stop_ids] if isinstance(stop_ids, int) else stop_ids or (),
     )
@@ -85,8 +96,7 @@ def _describe_run(run_dir: str, step: int | None) -> Origin:
     except Damaged as damage:
         raise UserError(f"{folders.path(step)} is damaged: {damage}; name another as {run_dir}@STEP") from None
     config = schema.from_dict(record["config"])
-    path = f"{run_dir}/{_INHERITED}"
-    first = formats.unstamp("origin", paths.read_json(path), path) if paths.exists(path) else {}
+    first = remembered(run_dir)
     context = max(config.data.seq_len, first.get("context", 0))
     inherited = {key: first[key] for key in ("stop_ids", "base", "base_rope") if key in first}
     return Origin(run_dir, shape_of(config), f"{run_dir}/tokenizer", context, run_dir, record, **inherited)
@@ -103,6 +113,11 @@ def remember(config: Config, run_dir: str) -> None:
         inherited = {"base": source.exact_name, "context": source.context, "stop_ids": list(source.stop_ids)}
         rope = {key: getattr(config.model, key) for key in ROPE_KEYS}
         paths.write_json(path, formats.stamp("origin", {**inherited, "base_rope": rope}))
+
+
+def remembered(run_dir: str) -> dict[str, Any]:
+    path = f"{run_dir}/{_INHERITED}"
+    return formats.unstamp("origin", paths.read_json(path), path) if paths.exists(path) else {}
 
 
 def shape_of(config: Config) -> dict[str, Any]:
