@@ -73,6 +73,14 @@ class Encoder:
             )
         return cls(tokenizer, settings.text_field, add_bos, settings.add_eos, settings.skip_bad_records)
 
+    def for_prompts(self, settings: DataSettings) -> "Encoder":
+        """After training with these settings. Under a chat template, BOS comes from the template or not at all."""
+        template = str(self.tokenizer.options.get("chat_template") or "")
+        if not (self.add_bos and template and settings.examples == "chat"):
+            return self
+        spelled = self.tokenizer.to_hugging_face().id_to_token(self.tokenizer.bos_id or 0)
+        return dataclasses.replace(self, add_bos="bos_token" in template or str(spelled) in template)
+
     def prompt_ids(self, text: str) -> list[int]:
         """As a document that begins with this text would begin."""
         return [self.tokenizer.bos_id or 0] * self.add_bos + self.tokenizer.encode_prompt(text)

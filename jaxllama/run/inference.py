@@ -40,13 +40,13 @@ def model_of(source: Origin) -> ModelSettings:
 
 def encoder_of(source: Origin) -> Encoder:
     require(source.tokenizer, f"{source.name} has no tokenizer; copy its tokenizer.json or tokenizer.model into it")
-    add_bos = source.run_config.data.add_bos if source.run_config else None
+    data = source.run_config.data if source.run_config else DataSettings()
     tokenizer, rows = loading.load(source.tokenizer), source.shape["vocab_size"]
     require(
         tokenizer.vocab_size <= rows,
         f"{source.name} has {tokenizer.vocab_size:,} token ids but only {rows:,} embeddings; resize its embedding",
     )
-    return Encoder.create(DataSettings(add_bos=add_bos, add_eos=False), tokenizer)
+    return Encoder.create(DataSettings(add_bos=data.add_bos, add_eos=False), tokenizer).for_prompts(data)
 
 
 def load(
@@ -75,7 +75,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Scores every token but the first, once: the documents in file order, each followed by EOS."""
     source = origin.describe(checkpoint)
-    seq_len = seq_len or (source.context if source.record else min(source.context, LONGEST_DEFAULT))
+    seq_len = seq_len or (source.run_config.data.seq_len if source.run_config else min(source.context, LONGEST_DEFAULT))
     entries = sources.parse_sources("--data", data)
     require(entries, "--data is empty; name the files to evaluate on")
     field = source.run_config.data.text_field if source.run_config else "text"

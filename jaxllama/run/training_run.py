@@ -14,6 +14,7 @@ from jaxllama.data.encoding import Encoder
 from jaxllama.data.loader import Loader, prefetch
 from jaxllama.model.sampling import Sampling
 from jaxllama.parallel import processes
+from jaxllama.run import origin
 from jaxllama.run.directory import RunDirectory
 from jaxllama.run.history import Course, History
 from jaxllama.training import memory, metric_files
@@ -47,8 +48,6 @@ class TrainingRun:
         token_bytes = self.encoder.tokenizer.token_bytes()
         self._last_step = self.course.schedule.last_step
         self._evaluator = Evaluator(self.engine, token_bytes, config.train.batch_size, config.eval.batches)
-        sampling = Sampling(temperature=0.7, top_k=40, bidirectional_prompt=config.data.has_prefix)
-        self._sampler = Sampler(self.engine, self.encoder, sampling)
         self._writer = Writer(directory.checkpoints, config.checkpoint, directory.on_saved)
         self._saver = Saver(self._writer, config.checkpoint, self._last_step, self._record)
         on_hang = functools.partial(directory.report_early_end, "failed", "hang")
@@ -60,6 +59,7 @@ class TrainingRun:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._watchdog.watching())
             state = memory.place_state(engine, lambda: self.history.restore(config, engine))
+            self._sampler = self._open_sampler()
             processes.on_leader(self.directory.checkpoints.remove_unfinished)
             self.directory.begin(config, self.history.step)
             stack.callback(self._writer.close)
@@ -87,6 +87,13 @@ class TrainingRun:
                     self._evaluate(self.directory.step, state, self.data.test)
                 self._saver.finish(is_last=finished)
         return "" if finished else reason
+
+    def _open_sampler(self) -> Sampler:
+        """Only once the state is restored does a new run directory have the stop tokens that `init_from` brought."""
+        data = self.config.data
+        stop_ids = tuple(processes.on_leader(lambda: origin.remembered(self.directory.path).get("stop_ids", [])))
+        sampling = Sampling(temperature=0.7, top_k=40, stop_ids=stop_ids, bidirectional_prompt=data.has_prefix)
+        return Sampler(self.engine, self.encoder.for_prompts(data), sampling)
 
     def _open_writers(self, stack: contextlib.ExitStack) -> list[LineWriter]:
         if not processes.is_leader():
