@@ -15,23 +15,28 @@ from jaxllama.model.settings import ROPE_KEYS
 from jaxllama.run.origin import Origin, describe, shape_of
 
 
-def _saved_config(config: Config) -> Config | None:
-    """That of the checkpoint that this launch starts from, if there is one."""
+def _saved_run(config: Config) -> tuple[str, Config | None]:
+    """The directory and the config of the checkpoint that this launch starts from, if there is one."""
     for run_dir in filter(None, (config.run_dir, config.parent_run_dir)):
         folders = StepFolders(paths.absolute(run_dir))
         for step in reversed(folders.steps()):
             try:
-                return schema.from_dict(folders.record(step)["config"])
+                return paths.absolute(run_dir), schema.from_dict(folders.record(step)["config"])
             except Damaged:
                 continue
-    return None
+    return "", None
 
 
 def adopt(config: Config, flags: Sequence[str], *, resuming: bool = True) -> Config:
     """A run that has saved no longer needs `init_from` to be there."""
     if not config.init_from:
         return config
-    saved = _saved_config(config) if resuming else None
+    run_dir, saved = _saved_run(config) if resuming else ("", None)
+    if saved and paths.absolute(saved.init_from) != paths.absolute(config.init_from):
+        log.warning(
+            f"init_from={config.init_from} is not read: the weights come from the checkpoint in {run_dir}, which keeps "
+            f"init_from={saved.init_from!r} on record. To start from another model, use a new run_dir and no fork_from"
+        )
     origin = Origin(config.init_from, shape_of(saved), saved.data.tokenizer) if saved else describe(config.init_from)
     flagged = {flag.removeprefix("--config.").partition("=")[0] for flag in flags}
     # A fork may stretch the positions.
@@ -47,7 +52,10 @@ def adopt(config: Config, flags: Sequence[str], *, resuming: bool = True) -> Con
             log.warning(f"model.{key} stays {value!r}, as init_from gave it; to change it, use --config.model.{key}")
     is_flagged = "data.tokenizer" in flagged
     if saved:
-        tokenizer = config.data.tokenizer if is_flagged else origin.tokenizer
+        ours = config.data.tokenizer
+        is_new_path = ours != origin.tokenizer and paths.exists(paths.absolute(ours))
+        is_kept = is_flagged or (is_new_path and _same_vocabulary(ours, f"{run_dir}/tokenizer"))
+        tokenizer = ours if is_kept else origin.tokenizer
     else:
         tokenizer = _tokenizer(config, origin, is_flagged)
     require(
@@ -60,7 +68,11 @@ def adopt(config: Config, flags: Sequence[str], *, resuming: bool = True) -> Con
     if saved or origin.run_config:  # prompts must start as that run's documents did
         habit = (saved or origin.run_config).data.add_bos  # type: ignore[union-attr]
         data = dataclasses.replace(data, add_bos=habit if data.add_bos is None else data.add_bos)
-    return dataclasses.replace(config, model=model, data=data)
+    return dataclasses.replace(config, model=model, data=data, init_from=(saved or config).init_from)
+
+
+def _same_vocabulary(spec: str, other: str) -> bool:
+    return loading.load(spec).to_hugging_face().get_vocab() == loading.load(other).to_hugging_face().get_vocab()
 
 
 def _tokenizer(config: Config, origin: Origin, is_flagged: bool) -> str:
@@ -68,10 +80,9 @@ def _tokenizer(config: Config, origin: Origin, is_flagged: bool) -> str:
     ours, theirs = config.data.tokenizer, origin.tokenizer
     if theirs in ("", ours):
         return ours
-    if not loading.pieces_to_train(ours) and (is_flagged or paths.exists(paths.absolute(ours))):
-        vocabularies = [loading.load(spec).to_hugging_face().get_vocab() for spec in (ours, theirs)]
-        if vocabularies[0] == vocabularies[1]:
-            return ours
+    is_named = not loading.pieces_to_train(ours) and (is_flagged or paths.exists(paths.absolute(ours)))
+    if is_named and _same_vocabulary(ours, theirs):
+        return ours
     require(not is_flagged, f"--config.data.tokenizer={ours} contradicts init_from={config.init_from}; drop the flag")
     if not loading.pieces_to_train(ours):
         log.warning(f"the tokenizer of init_from={config.init_from} takes the place of data.tokenizer={ours}")

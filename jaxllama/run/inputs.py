@@ -1,15 +1,21 @@
 """A run's tokenizer and data. One process does the slow parts while the others wait."""
 
-from collections.abc import Sequence
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
 
-from jaxllama.common.errors import require
+from jaxllama.common import paths
+from jaxllama.common.console import log
+from jaxllama.common.errors import UserError, require
 from jaxllama.config.schema import Config
 from jaxllama.data import datasets
 from jaxllama.data.catalog import Catalog, encoder_for
 from jaxllama.data.datasets import Datasets
-from jaxllama.data.listing import list_sources
+from jaxllama.data.listing import Listing, list_sources
 from jaxllama.data.tokenizers import loading, training
+from jaxllama.data.tokenizers.base import Tokenizer
 from jaxllama.parallel import processes
+from jaxllama.run import compatibility
 from jaxllama.run.directory import RunDirectory
 from jaxllama.run.history import History
 from jaxllama.run.prepare import check_small_enough
@@ -20,24 +26,47 @@ def open_catalog(config: Config, history: History, directory: RunDirectory, flag
     listings = list_sources(config.data)
 
     def settle_tokenizer() -> None:
-        saved = history.config
-        if saved is None:
+        if history.record is None:
             if training.is_still_to_train(config.data, listings):
                 check_small_enough(config, sum(listing.size for listing in listings.values()), flags)
             loading.save(training.obtain(config.data, listings), directory.tokenizer)
             return
-        own = loading.restore(f"{history.run_dir}/tokenizer")
-        require(
-            config.data.tokenizer == saved.data.tokenizer
-            or training.obtain(config.data, listings).fingerprint == own.fingerprint,
-            f"data.tokenizer was {saved.data.tokenizer!r} in {history.run_dir} and is now {config.data.tokenizer!r}, "
-            "which has other ids. Undo the change, or start afresh in a new run_dir; fork_from keeps the tokenizer",
-        )
+        own = _continued_tokenizer(config, history, listings)
         if history.is_fork:
             loading.save(own, directory.tokenizer)
 
     processes.on_leader(settle_tokenizer)
     return Catalog(listings, encoder_for(config.data, loading.restore(directory.tokenizer)), config.data.cache_dir)
+
+
+def _continued_tokenizer(config: Config, history: History, listings: Mapping[str, Listing]) -> Tokenizer:
+    """The checkpoint's. A fingerprint leaves out the chat template, so a fork can take that from a newly named copy."""
+    assert history.config
+    own = named = loading.restore(f"{history.run_dir}/tokenizer")
+    before, now = history.config.data.tokenizer, config.data.tokenizer
+    change = f"data.tokenizer was {before!r} in {history.run_dir} and is now {now!r}"
+    if now != before:
+        named = training.obtain(config.data, listings)
+        require(
+            named.fingerprint == own.fingerprint,
+            f"{change}, which has other ids. Undo the change, or start afresh in a new run_dir; "
+            "fork_from keeps the tokenizer",
+        )
+    elif os.path.exists(paths.absolute(now)):
+        with contextlib.suppress(UserError):  # it is read only to warn, and the run does not depend on it
+            named = loading.load(now)
+    template = named.options.get("chat_template")
+    if not template or template == own.options.get("chat_template"):
+        return own
+    if now != before and history.is_fork:
+        return type(own)(own.definition, own.options | {"chat_template": template})
+    if now != before and config.data.examples == "chat":
+        raise compatibility.refusal(history.run_dir, history.step, f"{change}, which has another chat template")
+    log.warning(
+        f"the chat template of data.tokenizer={now} is not used, since {history.run_dir} keeps its own tokenizer; "
+        "to use it, fork the run with data.tokenizer set to a copy at a new path"
+    )
+    return own
 
 
 def open_datasets(config: Config, catalog: Catalog, flags: Sequence[str]) -> Datasets:

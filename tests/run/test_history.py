@@ -12,6 +12,8 @@ from jaxllama.common import formats
 from jaxllama.common.errors import RunError, UserError
 from jaxllama.data import mixture
 from jaxllama.data.rows import Windows
+from jaxllama.data.tokenizers import loading
+from jaxllama.data.tokenizers.byte import ByteTokenizer
 from tests import support
 from tests.support import assert_same_state, column, flip_a_weight, lines, saved_steps, snapshot, status, train
 
@@ -120,6 +122,28 @@ def test_another_tokenizer_is_refused_and_the_runs_own_is_kept(crashed, small):
     with pytest.raises(UserError, match=r"data\.tokenizer was 'bytes' .* is now 'train:300'"):
         train(small(data__tokenizer="train:300"))
     assert snapshot(crashed / "tokenizer") == before
+
+
+def with_template(folder, template):
+    loading.save(ByteTokenizer(b"", {"chat_template": template}), str(folder))
+    return folder
+
+
+@pytest.mark.parametrize("has_init_from", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_fork_takes_a_new_chat_template_and_a_resume_says_that_it_does_not(
+    unbroken, small, tmp_path, log_text, has_init_from
+):
+    settings = {"fork_from": f"{unbroken}@4", "init_from": unbroken if has_init_from else "", "stop__every_steps": 1}
+    run = train(small(data__tokenizer=with_template(tmp_path / "named", "first"), **settings))
+    assert loading.restore(f"{run}/tokenizer").options == {"chat_template": "first"}
+    with pytest.raises(UserError, match=r"which has another chat template.*fork_from"):
+        train(small(data__tokenizer=with_template(tmp_path / "other", "second"), data__objective="chat", **settings))
+    assert "the chat template of" not in log_text()
+    train(small(data__tokenizer=with_template(tmp_path / "named", "edited"), **settings))
+    assert f"warning: the chat template of data.tokenizer={tmp_path}/named is not used" in log_text()
+    assert loading.restore(f"{run}/tokenizer").options == {"chat_template": "first"}
+    (tmp_path / "named" / "jaxllama.json").write_text("junk")
+    assert status(train(small(data__tokenizer=tmp_path / "named", **settings)))["step"] == 7
 
 
 def test_another_row_order_is_refused(crashed, small, monkeypatch):
