@@ -1,5 +1,7 @@
 """The frozen base of a LoRA run. It is written once, as step 0 under `base/`, so that the run stands by itself."""
 
+import jax
+
 from jaxllama.checkpoint import arrays
 from jaxllama.checkpoint.folders import Damaged, StepFolders
 from jaxllama.checkpoint.settings import CheckpointSettings
@@ -26,10 +28,17 @@ def save(run_dir: str, frozen: Weights) -> None:
 
 
 def restore(run_dir: str, abstract: Weights) -> Weights:
+    """In the types of `abstract`, since a fork may have another `train.dtype` than the run that wrote the base."""
     if not abstract:
         return {}
     folders = base_folders(run_dir)
     try:
-        return dict(arrays.read(folders.path(0), {"frozen": abstract}, folders.record(0)["arrays"])["frozen"])
+        recorded = folders.record(0)["arrays"]
+        as_stored = {
+            name: jax.ShapeDtypeStruct(leaf.shape, recorded["frozen"][name]["dtype"], sharding=leaf.sharding)
+            for name, leaf in abstract.items()
+        }
+        stored = dict(arrays.read(folders.path(0), {"frozen": as_stored}, recorded)["frozen"])
     except Damaged as damage:
         raise UserError(f"the frozen base {folders.path(0)} is damaged: {damage}; restore it from a copy") from None
+    return {name: stored.pop(name).astype(leaf.dtype) for name, leaf in abstract.items()}
