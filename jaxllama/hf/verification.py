@@ -3,12 +3,13 @@
 import hashlib
 import importlib.util
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-import psutil
 
 from jaxllama.common.errors import RunError
 from jaxllama.data.tokenizers.base import Tokenizer
+from jaxllama.hf.free_memory import free_bytes
 from jaxllama.hf.tensor_reader import TensorReader
 
 # The kinds of text on which converted tokenizers are known to go wrong.
@@ -46,19 +47,44 @@ def check_tokenizer(folder: str, tokenizer: Tokenizer, add_bos: bool) -> None:
             raise RunError(f"the exported tokenizer would give {found} for {text!r}, but training gave {expected}")
 
 
-def logits_obstacle(parameters: int) -> str | None:
+def logits_obstacle(parameters: int, is_adapter: bool) -> str | None:
     if not importlib.util.find_spec("torch"):
         return "torch is not installed"
-    return "the model does not fit in memory" if 12 * parameters > psutil.virtual_memory().available else None
+    if 12 * parameters > free_bytes():
+        return "the model does not fit in memory"
+    if is_adapter:
+        try:
+            importlib.import_module("peft")
+        except ImportError as error:  # also of a peft that is too old for this transformers
+            return f"peft cannot be imported ({error})"
+    return None
 
 
-def compare_logits(folder: str, tokens_BT: np.ndarray, ours_BTV: np.ndarray) -> float:
-    """Returns the largest difference from transformers."""
+def load_model(folder: str) -> Any:
     import torch
     import transformers
 
     transformers.utils.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, local_files_only=True, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, local_files_only=True, dtype=torch.float32)
+
+
+def load_adapter(folder: str, base_config: dict[str, Any], base_tensors: Mapping[str, np.ndarray]) -> Any:
+    """Onto the run's own copy of the base, since the original may be gone or on the hub."""
+    import peft
+    import torch
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    tensors = {name: torch.from_numpy(tensor) for name, tensor in base_tensors.items()}
+    config = transformers.LlamaConfig.from_dict(base_config)
+    base = transformers.LlamaForCausalLM.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
+    return peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
+
+
+def compare_logits(model: Any, tokens_BT: np.ndarray, ours_BTV: np.ndarray) -> float:
+    """Returns the largest difference from transformers."""
+    import torch
+
     with torch.no_grad():
         difference = float(np.abs(model(torch.tensor(tokens_BT).long()).logits.numpy() - ours_BTV).max())
     if not difference <= _LOGIT_TOLERANCE * max(1, np.abs(ours_BTV).max()):
