@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -44,17 +45,28 @@ def test_a_state_that_cannot_fit_is_refused_before_any_data_is_touched(tmp_path,
 def test_benchmark_prints_only_json_and_runs_the_step_that_train_runs(capsys, monkeypatch):
     from jaxllama.training.engine import Engine
 
-    steps, step = [], Engine.step
-    monkeypatch.setattr(Engine, "step", lambda *arguments: steps.append(1) or step(*arguments))
+    seconds, calls, jit = {"forward": 0.5, "gradient": 1.75, "step": 2}, [], Engine.jit
+
+    def counted(name, function):
+        return lambda *arguments: calls.append(name) or function(*arguments)
+
+    def counting_jit(engine, function, **options):
+        compiled, name = jit(engine, function, **options), getattr(function, "__name__", "")
+        return counted(name, compiled) if name in ("forward", "gradient") else compiled
+
+    monkeypatch.setattr(Engine, "step", counted("step", Engine.step))
+    monkeypatch.setattr(Engine, "jit", counting_jit)
+    clock = types.SimpleNamespace(perf_counter=lambda: sum(seconds[name] for name in calls))
+    monkeypatch.setattr("jaxllama.run.benchmark.time", clock)
     flags = [f"--config.{key}={value}" for key, value in support.SMALL.items()]
     assert benchmark.main(["--config=tiny", *flags, "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result.keys() >= {"tokens_per_second", "step_ms", "mfu", "peak_gib", "compile_seconds", "device"}
     assert result["tokens_per_second_per_device"] == pytest.approx(result["tokens_per_second"] / 8)
-    assert result["forward_ms"] > 0 <= min(result["backward_ms"], result["optimizer_ms"])
+    assert [result[f"{part}_ms"] for part in ("forward", "backward", "optimizer", "step")] == [500, 1250, 250, 2000]
     assert result["tokens_per_second"] * result["step_ms"] / 1000 == pytest.approx(8 * 16)
     assert (result["device"], result["mfu"]) == ("cpu", None)
-    assert len(steps) >= 5
+    assert calls.count("step") >= 5
 
 
 def test_a_hub_name_works_in_a_new_process(tmp_path, corpus):
