@@ -9,7 +9,10 @@ import sys
 
 import pytest
 
+from jaxllama.data.tokenizers import loading
+from jaxllama.hf.verification import PROBES
 from jaxllama.kernels import fused
+from jaxllama.run.export import export
 from tests import support
 
 pytestmark = pytest.mark.slow
@@ -70,6 +73,41 @@ def test_the_wheel_trains_resumes_and_exports(environment, tmp_path):
     losses = support.column(tmp_path / "runs" / "example", kind="eval")
     assert losses[100] < losses[0] - 1.5
     assert list(tmp_path.glob("example-hf/*.safetensors"))
+
+
+READ_EXPORT = """
+import json, sys, transformers
+folder, *texts = sys.argv[1:]
+config, tokenizer = transformers.AutoConfig.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
+old = transformers.__version__.startswith("4.")
+keys = '''num_hidden_layers hidden_size num_attention_heads num_key_value_heads head_dim intermediate_size vocab_size
+    hidden_act rms_norm_eps tie_word_embeddings max_position_embeddings bos_token_id eos_token_id dtype'''.split()
+found = {key: config.to_dict()[key] for key in keys}
+found["rope"] = {**config.rope_scaling, "rope_theta": config.rope_theta} if old else config.rope_parameters
+print(json.dumps([transformers.__version__, found, tokenizer(texts)["input_ids"]]))
+"""
+
+
+def test_transformers_4_and_5_read_an_export_alike(environment, small, tmp_path):
+    model = {"tie_embeddings": True, "rope_scaling": "llama3 8 1 4 8", "rope_theta": 300.0, "head_size": 12}
+    settings = {f"model__{key}": value for key, value in model.items()} | {"train__steps": 1, "eval__batches": 0}
+    trained = support.train(small(data__tokenizer="train:300", data__add_bos=True, **settings))
+    export(trained, str(tmp_path / "out"), check_logits=False)
+    python = environment / "bin" / "python"
+
+    def read():
+        return json.loads(run(python, "-c", READ_EXPORT, tmp_path / "out", *PROBES).stdout)
+
+    newest, *new = read()
+    run(python, "-m", "pip", "install", "--no-compile", "transformers==4.57.*")
+    oldest, config, ids = read()
+    assert oldest.startswith("4.57.") and not newest.startswith("4.")
+    assert [config, ids] == new
+    factors = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8}
+    assert config["rope"] == {"rope_type": "llama3", "rope_theta": 300, **factors}
+    assert (config["head_dim"], config["num_key_value_heads"], config["tie_word_embeddings"]) == (12, 2, True)
+    tokenizer = loading.restore(f"{trained}/tokenizer")
+    assert ids == [[tokenizer.bos_id, *text] for text in tokenizer.encode(PROBES)]
 
 
 def test_the_gpu_kernels_in_the_interpreter(environment):
