@@ -17,6 +17,7 @@ CASES = [
     ("7b", "v5p-128", ["mesh.tensor=2", "mesh.pipeline=2", "mesh.zero_stage=1", "train.microbatch_size=8"]),
     ("7b", "v4-8", ["optimizer.offload=True", "model.remat=full"]),
     ("7b", "v5p-128", ["data.objective=prefix", "model.position=alibi", "data.seq_len=8192"]),
+    ("7b", "v5p-128", ["optimizer.name=muon"]),
 ]
 
 
