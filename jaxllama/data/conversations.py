@@ -21,6 +21,19 @@ def _content(value: Any) -> str:
     return as_text("content", value)
 
 
+def _role(name: str, value: Any) -> str:
+    role = as_text(name, value).strip().lower()
+    return _ROLES.get(role, role)
+
+
+def _unscored(turn: Message) -> Message:
+    """Some exports write every number as text."""
+    try:
+        return {"weight": 0} if turn.get("weight") is not None and float(turn["weight"]) == 0 else {}
+    except (TypeError, ValueError, OverflowError):
+        raise BadRecord("a turn's weight is not a number; use 0 for a reply that is not to be scored, or 1") from None
+
+
 def _turns(turns: Any) -> list[Message]:
     """OpenAI's `role` and `content`, or ShareGPT's `from` and `value`."""
     if not isinstance(turns, list | None) or not all(isinstance(turn, dict) for turn in turns or ()):
@@ -29,16 +42,14 @@ def _turns(turns: Any) -> list[Message]:
     for turn in turns or ():
         if turn.get("role"):  # its other fields, such as tool calls, are the template's business
             present = {key: value for key, value in turn.items() if value is not None}
-            role = as_text("role", turn["role"]).lower()
-            messages.append({**present, "role": _ROLES.get(role, role), "content": _content(turn.get("content"))})
+            message = {**present, "role": _role("role", turn["role"]), "content": _content(turn.get("content"))}
         elif turn.get("from"):
-            role = as_text("from", turn["from"]).lower()
-            if role == "function_call":  # no template knows it as the assistant's, so it would never be scored
+            message = {"role": _role("from", turn["from"]), "content": _content(turn.get("value")).strip()}
+            if message["role"] == "function_call":  # no template takes it for a reply, so it would not be scored
                 raise BadRecord("a turn is from 'function_call'; write it as an assistant's message with 'tool_calls'")
-            unscored = {"weight": 0} if turn.get("weight") == 0 else {}
-            messages.append({"role": _ROLES.get(role, role), "content": _content(turn.get("value")).strip()} | unscored)
         else:
             raise BadRecord(f"a turn has neither 'role' nor 'from'; its fields are {listed(turn)}")
+        messages.append(message | _unscored(turn))
     # A shared conversation may start in the middle, with a reply to nothing.
     return messages[1:] if messages and messages[0]["role"] == "assistant" else messages
 

@@ -151,6 +151,7 @@ SHARED = [{"from": role, "value": content} for role, content in TURNS]
         ({"messages": [*MESSAGES[:3], {"role": "assistant", "content": "4", "weight": 0}]}, 1),
         ({"conversations": [*SHARED[:3], {"from": "gpt", "value": "4", "weight": 0}]}, 1),
         ({"conversations": [SHARED[0], {"from": "model", "value": "yo"}]}, 1),
+        ({"messages": [*MESSAGES[:3], {"role": " Assistant ", "content": "4", "weight": "0"}]}, 1),
         ({"messages": None, "prompt": "hi", "completion": "yo"}, 1),
         ({"inputs": "hi", "targets": "yo"}, 1),
         ({"message_1": "hi", "message_2": "yo"}, 1),
@@ -177,6 +178,11 @@ def test_replies_under_another_name_are_not_passed_over(tmp_path, cache, role, a
     records = [{"conversations": SHARED}, {"conversations": [SHARED[0], {"from": role, "value": "yo"}]}]
     with pytest.raises(UserError, match=f"line 2: .*{advice}"):
         chats(cache, tmp_path / "a.jsonl", records)
+
+
+def test_a_weight_that_is_no_number_is_refused():
+    with pytest.raises(BadRecord, match="weight is not a number"):
+        messages_of({"messages": [MESSAGES[0], MESSAGES[1] | {"weight": "n/a"}]})
 
 
 def test_a_prompts_own_replies_are_not_scored_and_a_system_prompt_comes_once(tmp_path, cache):
