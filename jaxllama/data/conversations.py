@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxllama.data.readers.records import BadRecord, as_text, listed
 
@@ -90,13 +90,25 @@ _FORMS: dict[str, Callable[..., list[Message]]] = {
 }
 
 
-def _forms(present: Collection[str]) -> list[tuple[list[str], Callable[..., list[Message]]]]:
-    spellings = {name.strip().lower(): name for name in present}
-    return [
-        ([spellings[name] for name in names.replace("?", "").split() if name in spellings], read)
-        for names, read in _FORMS.items()
-        if all(name in spellings or name.endswith("?") for name in names.split())
-    ]
+class _Form(NamedTuple):
+    """With the names as a record spells them."""
+
+    required: list[str]
+    optional: list[str]
+    read: Callable[..., list[Message]]
+
+
+def _forms(present: Collection[str]) -> list[_Form]:
+    spellings, found = {name.strip().lower(): name for name in present}, []
+    for names, read in _FORMS.items():
+        if all(name in spellings or name.endswith("?") for name in names.split()):
+            required = [spellings[name] for name in names.split() if not name.endswith("?")]
+            optional = [spellings[name] for name in re.findall(r"(\w+)\?", names) if name in spellings]
+            found.append(_Form(required, optional, read))
+    if not found:
+        forms = ", ".join("/".join(name for name in names.split() if "?" not in name) for names in _FORMS)
+        raise BadRecord(f"the fields present are {listed(present)}, but data.objective=chat needs one of {forms}")
+    return found
 
 
 def _extras(present: Collection[str]) -> dict[str, str]:
@@ -106,22 +118,20 @@ def _extras(present: Collection[str]) -> dict[str, str]:
 
 def fields(present: Collection[str]) -> list[str]:
     """Those of every form that is there: a merged dataset has all their columns, with nulls in the unused ones."""
-    if not (found := _forms(present)):
-        forms = ", ".join("/".join(name for name in names.split() if "?" not in name) for names in _FORMS)
-        raise BadRecord(f"the fields present are {listed(present)}, but data.objective=chat needs one of {forms}")
-    return [*dict.fromkeys(name for names, _ in found for name in names), *_extras(present).values()]
+    names = (name for form in _forms(present) for name in form.required + form.optional)
+    return [*dict.fromkeys(names), *_extras(present).values()]
 
 
 def messages_of(record: dict[str, Any]) -> tuple[list[Message], Any]:
     """The turns up to the last reply, which is none if there is no reply, and the definitions of any tools."""
-    present = fields(record)
-    names, read = (_forms([name for name in present if record[name] is not None]) or _forms(present))[0]
+    forms = _forms(record)
+    form = next((form for form in forms if all(record[name] is not None for name in form.required)), forms[0])
     extras = {name: record[spelling] for name, spelling in _extras(record).items() if record[spelling]}
     history = extras.get("history", [])
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRecord("its history is not a list of [prompt, reply] pairs")
     system = [{"role": "system", "content": as_text("system", extras["system"])}] if "system" in extras else []
-    turns = read(*(record[name] for name in names))
+    turns = form.read(*(record[name] for name in form.required + form.optional))
     if system and turns and (turns[0]["role"], turns[0]["content"].strip()) == ("system", system[0]["content"].strip()):
         turns = turns[1:]
     messages = [*system, *(turn for pair in history for turn in _plain(*pair)), *turns]

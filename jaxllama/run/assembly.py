@@ -81,8 +81,8 @@ def engine_on(layout: Layout, config: Config) -> Engine:
         weight_stats=config.log.weight_stats,
     )
     engine = create()
-    footprint = Footprint(engine, layout, engine.batch_shape, config.model.remat, config.optimizer.offload)
-    chunks = processes.on_leader(footprint.loss_chunks)  # hosts' memories may differ, and their programs must not
+    # The hosts' memories may differ, and their programs must not.
+    chunks = processes.on_leader(Footprint.of(engine).loss_chunks)
     return engine if chunks == 1 else create(loss_chunks=chunks)
 
 

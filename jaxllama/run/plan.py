@@ -46,7 +46,7 @@ def plan(
     )
     engine = assembly.engine_on(_layout(config, target, compiled), config)
     layout, limit = engine.layout, engine.memory_limit
-    parts = Footprint(engine, layout, engine.batch_shape, config.model.remat, config.optimizer.offload).parts()
+    parts = Footprint.of(engine).parts()
     estimate = sum(parts.values())
     needed = _compiled_bytes(config, engine) if compiled else estimate
     peak = chips.peak_flops(layout.device.device_kind)

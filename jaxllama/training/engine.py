@@ -95,6 +95,7 @@ class Engine(Runner):
         )
         self.kernels = dataclasses.replace(self.kernels, fp8=train.fp8, optimizer=optimizer.name)
         self._batch_size, self._seed = train.batch_size, np.uint32(seed)
+        self.offloaded = optimizer.offload
         trained = {name: self.blueprint.specs[name] for name in self.blueprint.trained}
         scaler = LossScaler(*train.scaling) if train.dtype == "float16" else NoScaler()
         # Only the step takes fp8: an evaluation should score the model that an export would give.

@@ -33,15 +33,20 @@ class Footprint:
     remat: str
     offloaded: bool
 
+    @classmethod
+    def of(cls, engine: Engine) -> "Footprint":
+        """With the settings that it has."""
+        return cls(engine, engine.layout, engine.batch_shape, engine.blueprint.settings.remat, engine.offloaded)
+
     def parts(self) -> dict[str, int]:
         return self._parts(self.loss_chunks())
 
     def loss_chunks(self) -> int:
         """Chunks cost time, since their logits are computed twice, so there is only one unless memory is short."""
-        chunks, whole = (
-            min(math.ceil(self._logits(1) / _CHUNK_BYTES), self.engine.seq_len),
-            sum(self._parts(1).values()),
-        )
+        chunks = min(math.ceil(self._logits(1) / _CHUNK_BYTES), self.engine.seq_len)
+        if chunks == 1:
+            return 1
+        whole = sum(self._parts(1).values())
         is_short = whole > SAFE_SHARE * self.engine.memory_limit
         return chunks if is_short and sum(self._parts(chunks).values()) < whole else 1
 
@@ -114,11 +119,8 @@ class Footprint:
         return sums, sum(count * (self._itemsize if blueprint.is_cast(name) else 4) for name, count in working.items())
 
     def _activations(self) -> float:
-        model, execution, T = (
-            self.engine.blueprint.settings,
-            self.engine.recipe.blueprint.execution,
-            self.engine.seq_len,
-        )
+        stepped, T = self.engine.recipe.blueprint, self.engine.seq_len
+        model, execution = stepped.settings, stepped.execution
         tensor, stages = self._size("tensor"), self._size("pipeline")
         D, F = model.hidden_size / tensor, model.mlp_size / tensor
         Q, KV = model.num_heads * model.head_size / tensor, 2 * model.num_kv_heads * model.head_size / tensor

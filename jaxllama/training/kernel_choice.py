@@ -44,10 +44,17 @@ class KernelChoice:
 
     def _attention(self) -> tuple[str, str]:
         model = self.model
-        features = {"alibi": model.position == "alibi", "dropout": model.attention_dropout > 0}
-        features |= {"documents": self.documents, "prefix": self.prefix}
-        features |= {"fused": model.fused_kernels}
-        work = attention.Workload(self.layout.device, self.dtype, model.head_size, self.seq_len, **features)
+        work = attention.Workload(
+            self.layout.device,
+            self.dtype,
+            model.head_size,
+            self.seq_len,
+            alibi=model.position == "alibi",
+            dropout=model.attention_dropout > 0,
+            prefix=self.prefix,
+            documents=self.documents,
+            fused=model.fused_kernels,
+        )
         return attention.choose(model.attention, work)
 
     def _obstacles(self) -> dict[str, str | None]:

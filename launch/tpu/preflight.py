@@ -33,8 +33,8 @@ def check_model(config: Config, target: Target, flags: Sequence[str]) -> None:
     memory.check_state_fits(engine)
     for waste in engine.wastes():
         log.warning(waste)
-    footprint = Footprint(engine, engine.layout, engine.batch_shape, config.model.remat, config.optimizer.offload)
-    if (needed := sum(footprint.parts().values())) > engine.memory_limit:  # an estimate, so no ground for refusing
+    needed = sum(Footprint.of(engine).parts().values())
+    if needed > engine.memory_limit:  # an estimate, so no ground for refusing
         command = shlex.join(["jaxllama", "plan", *flags, f"--target={target.name.removeprefix('1x')}"])
         log.warning(
             f"by the estimate this run does not fit: it needs about {size(needed)} per device, of "

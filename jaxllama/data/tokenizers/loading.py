@@ -79,9 +79,10 @@ def _from_folder(folder: str) -> Tokenizer:
         return _from_file(f"{folder}/tokenizer.json")
     if "tokenizer.model" in names:
         # Llama's tokenizer class, which such folders name, adds BOS unless its config says otherwise.
-        options = {"adds_bos": "tokenizer_config.json" in names, **_options(_config(folder))}
+        config = _config(folder)
+        options = {"adds_bos": "tokenizer_config.json" in names, **_options(config)}
         tokenizer = SentencePieceTokenizer(paths.read_bytes(f"{folder}/tokenizer.model"), options)
-        _refuse_additions(folder, names, tokenizer)
+        _refuse_additions(tokenizer, config, _added_tokens(folder))
         return tokenizer
     require({"vocab.json", "merges.txt"} <= set(names), "it holds no tokenizer.json, tokenizer.model or GPT-2 pair")
     pair = [paths.read_bytes(f"{folder}/{name}") for name in ("vocab.json", "merges.txt")]
@@ -90,14 +91,16 @@ def _from_folder(folder: str) -> Tokenizer:
 
 def _configured(definition: bytes, folder: str) -> Tokenizer:
     config = _config(folder)
-    added = paths.read_json(path) if paths.exists(path := f"{folder}/added_tokens.json") else {}
-    return HuggingFaceTokenizer(with_declared(definition, config, added), _options(config))
+    return HuggingFaceTokenizer(with_declared(definition, config, _added_tokens(folder)), _options(config))
 
 
-def _refuse_additions(folder: str, names: list[str], tokenizer: Tokenizer) -> None:
+def _added_tokens(folder: str) -> dict[str, int]:
+    return paths.read_json(path) if paths.exists(path := f"{folder}/added_tokens.json") else {}
+
+
+def _refuse_additions(tokenizer: Tokenizer, config: dict[str, Any], added_tokens: dict[str, int]) -> None:
     """SentencePiece knows nothing of the tokens that transformers has added to its model."""
-    stored = {name: paths.read_json(f"{folder}/{name}") for name in ("added_tokens.json", _CONFIGS[1]) if name in names}
-    ids = [*stored.get("added_tokens.json", {}).values(), *stored.get(_CONFIGS[1], {}).get("added_tokens_decoder", {})]
+    ids = [*added_tokens.values(), *config.get("added_tokens_decoder", {})]
     eos = tokenizer.options.get("eos_token")
     require(
         all(int(index) < tokenizer.vocab_size for index in ids)
