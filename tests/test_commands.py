@@ -24,6 +24,13 @@ def test_help_and_config_errors_do_not_wait_for_jax():
     assert (done.stdout, done.stderr) == ("2 False\n", "error: there is no config key 'sed'; did you mean seed?\n")
 
 
+def test_what_a_native_library_prints_does_not_spoil_the_json():
+    action = "lambda: {'written': os.write(1, b'NCCL version\\n')}"
+    script = f"import os; from jaxllama.common import command; command.run({action}, as_json=True)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=support.ROOT)
+    assert (done.stdout, done.stderr) == ('{"written": 13}\n', "NCCL version\n")
+
+
 def test_a_preset_without_data_stops_and_says_so(capsys):
     assert train.main(["--config=7b", "--config.data.train="]) == 2
     assert "--config.data.train=" in capsys.readouterr().err

@@ -1,7 +1,8 @@
-"""After one read or write fails, Orbax abandons the others, and each prints a page. The first error says it all."""
+"""Keeps what libraries print out of the log and the results."""
 
 import functools
 import logging
+import os
 import sys
 import traceback
 import warnings
@@ -10,6 +11,8 @@ from typing import Any
 
 import absl.logging
 
+_is_claimed = False  # standard output; never in a program that is not ours
+
 
 def _is_from_abandoned_work(trace: TracebackType | None) -> bool:
     outermost = traceback.extract_tb(trace)[:1]
@@ -17,7 +20,8 @@ def _is_from_abandoned_work(trace: TracebackType | None) -> bool:
 
 
 @functools.cache
-def hide() -> None:
+def hide_abandoned_work() -> None:
+    """After one read or write fails, Orbax abandons the others, and each prints a page. The first error says it all."""
     report_unraisable, report_uncaught = sys.unraisablehook, sys.excepthook
 
     def on_unraisable(event: Any) -> None:
@@ -31,6 +35,23 @@ def hide() -> None:
     sys.unraisablehook, sys.excepthook = on_unraisable, on_uncaught
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "coroutine '.*(serialize|read|load).*' was never awaited")
+
+
+def claim_standard_output() -> None:
+    """Native libraries such as NCCL print there too, which would spoil `--json`. They get standard error."""
+    global _is_claimed
+    if (shared := sys.__stdout__) and sys.stdout is shared and sys.stderr:
+        shared.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=shared.encoding, errors=shared.errors)
+        os.dup2(2, 1)
+        _is_claimed = True
+
+
+def hide_gloo() -> None:
+    """It announces each group of CPU devices that it connects, and has no switch for that."""
+    if _is_claimed:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxllama.common import console
+from jaxllama.common import console, noise
 from jaxllama.common.errors import UserError, require
 from jaxllama.config import schema
 from jaxllama.config.folders import with_folders
@@ -29,6 +29,8 @@ def start_runtime(config: Config) -> Config:
     console.set_level(config.log.level if processes.is_leader() else config.log.replica_level)
     if cluster:
         console.log.info(f"joined {jax.process_count()} processes through {cluster}")
+        if jax.default_backend() == "cpu":
+            noise.hide_gloo()
     _check_hosts_agree(config)
     config = with_folders(config, jax.process_count() > 1)
     runtime.cache_compilations(config.data.cache_dir)

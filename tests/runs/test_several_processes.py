@@ -17,7 +17,7 @@ def test_a_run_of_two_processes_stops_together_and_resumes_on_one_and_on_four(la
     second.popen.send_signal(signal.SIGTERM)
     (tmp_path / "go").touch()
     assert "step 4/8" in first.succeed()
-    assert "saved step 4" in first.output and second.succeed().count("step") == 0
+    assert "saved step 4" in first.output and second.succeed() == "" and "Gloo" not in first.output
     run = launcher.run_dir
     assert (status(run)["reason"], saved_steps(run)) == ("signal", [4])
     assert len(list(run.glob("tensorboard/*"))) == 1
