@@ -11,6 +11,7 @@ from jaxllama.kernels.flash import ranges
 from jaxllama.kernels.plain_attention import visible
 from jaxllama.kernels.splash import splash
 from jaxllama.parallel import layout
+from jaxllama.parallel.settings import MeshSettings
 from jaxllama.parallel.targets import Target
 
 
@@ -105,6 +106,14 @@ def test_a_masked_kernel_works_inside_stages_and_replicas(kernel):
 @pytest.mark.parametrize(("length", "masks"), [(256, ""), (300, "documents")])
 def test_splash_matches_the_definition_in_interpret_mode(length, masks):
     assert max(relative_errors(functools.partial(splash, 0, interpret=True), jnp.float32, length, masks)) < 1e-5
+
+
+@pytest.mark.slow
+def test_splash_matches_it_with_rows_and_heads_split_over_a_mesh(monkeypatch):
+    monkeypatch.setitem(attention.KERNELS, "splash", attention.Kernel(functools.partial(splash, interpret=True)))
+    mesh = layout.Layout.create(MeshSettings(fsdp=2, tensor=2), jax.devices()[:4]).mesh
+    with jax.set_mesh(mesh):
+        assert max(relative_errors("splash", jnp.float32, 300, "documents")) < 1e-5
 
 
 def test_splash_in_bfloat16_matches_the_definition():

@@ -1,7 +1,6 @@
 import http.server
 import json
 import threading
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +16,7 @@ from jaxllama.training.reporting import Reporter
 from jaxllama.training.schedule import Position, Step
 from jaxllama.training.step import Stats
 from tests import support
+from tests.runs.processes import DEADLINE_SECONDS
 
 
 def test_tensorboard_has_the_log_fields_on_every_axis(unbroken):
@@ -146,13 +146,25 @@ def test_a_launch_during_a_wandb_outage_logs_offline_under_the_runs_id(outage, m
     assert list(tmp_path.glob(f"wandb/offline-*/run-{run_id}.wandb"))
 
 
-def test_a_wandb_outage_holds_up_neither_samples_nor_the_end(outage, tmp_path):
+def test_a_wandb_outage_holds_up_neither_samples_nor_the_end(outage, wandb, tmp_path, monkeypatch):
     writer = wandb_writer.WandB("tests", str(tmp_path), {})
     assert not list(tmp_path.glob("wandb/offline-*"))
     outage.set()
-    started = time.monotonic()
-    for name in "012":
-        writer.write({"kind": "sample", "step": 1, "name": name, "prompt": "the", "text": "llama"})
-    writer.write({"kind": "train", "step": 2, "loss": 1.0})
-    writer.close()
-    assert time.monotonic() - started < 15
+    send, waited_for = wandb.Run.log, []
+
+    def noting(run, values):
+        if threading.current_thread() is training:
+            waited_for.extend(values)
+        send(run, values)
+
+    def train():
+        for name in "012":
+            writer.write({"kind": "sample", "step": 1, "name": name, "prompt": "the", "text": "llama"})
+        writer.write({"kind": "train", "step": 2, "loss": 1.0})
+        writer.close()
+        waited_for.append("the end")
+
+    monkeypatch.setattr(wandb.Run, "log", noting)
+    (training := threading.Thread(target=train, daemon=True)).start()
+    training.join(DEADLINE_SECONDS)
+    assert waited_for == ["step", "train/loss", "the end"]

@@ -37,3 +37,14 @@ def test_so_do_the_other_optimizers_moments(small, recipe):
         run = train(small(stop__every_steps=2, **recipe, **layout), devices)
     for key in ("loss", "grad_norm"):
         assert column(run, key) == pytest.approx(column(unbroken, key), rel=1e-4)
+
+
+def test_so_does_the_loss_scale(small):
+    recipe = {"train__dtype": "float16", "train__steps": 6, "eval__every_steps": 0, "eval__prompts": []}
+    recipe["train__loss_scale"] = "256 3 2"  # no launch sees three clean steps by itself
+    unbroken = train(small("unbroken", **recipe))
+    for devices, layout in LAYOUTS[:3]:
+        run = train(small(stop__every_steps=2, **recipe, **layout), devices)
+    assert list(column(run, "loss_scale").values()) == [256, 256, 256, 512, 512, 512]
+    for key in ("loss", "grad_norm"):
+        assert column(run, key) == pytest.approx(column(unbroken, key), rel=5e-3)  # float16 rounds to 1e-3
