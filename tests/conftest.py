@@ -15,7 +15,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxllama.common import console
+from jaxllama.common import console, host_memory
 from jaxllama.parallel.targets import Target
 from tests import support
 
@@ -58,6 +58,27 @@ def log_text():
     stream = io.StringIO()
     console.log_to(stream)
     return stream.getvalue
+
+
+@pytest.fixture
+def job_memory(tmp_path, monkeypatch):
+    """Puts the process in a step of a job with a memory limit, as Slurm does with either version of cgroups."""
+
+    def limit_to(limit, used=0, version=2):
+        controller, file, counter, unlimited = {
+            1: ("memory", "memory.limit_in_bytes", "total_rss", 2**63),
+            2: ("", "memory.max", "anon", "max"),
+        }[version]
+        job = tmp_path / "sys/fs/cgroup" / controller / "job"
+        for folder, value in ((job, limit), (job / "step", unlimited)):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_text(f"{value}\n")
+            (folder / "memory.stat").write_text(f"file 5\n{counter} {used}\n")
+        (tmp_path / "proc/self").mkdir(parents=True, exist_ok=True)
+        (tmp_path / "proc/self/cgroup").write_text(f"1:cpu:/\n0:{controller}:/job/step\n")
+        monkeypatch.setattr(host_memory, "_ROOT", tmp_path)
+
+    return limit_to
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,11 +29,18 @@ def _chunking(key: Any, array: jax.Array) -> Any:
     return ocp.options.ArrayOptions.Saving.StorageOptions(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,) * stacked)
 
 
+def staged_shape(array: Any) -> tuple[int, ...]:
+    """About what one device sends to its host in a save. Devices that hold the same shard send it once between them."""
+    shard = array.sharding.shard_shape(array.shape)
+    copies = math.prod(shard) * array.sharding.num_devices // array.size
+    return (*(math.ceil(length / copies) for length in shard[:1]), *shard[1:])
+
+
 def reserve_host_memory(abstract: Groups) -> None:
     """Pinning memory takes a second per GB, and XLA keeps what it has pinned. So do it before a save is waiting."""
     if jax.default_backend() == "gpu":
         shards = [
-            (np.zeros(array.sharding.shard_shape(array.shape), array.dtype), device)
+            (np.zeros(staged_shape(array), array.dtype), device)
             for array in jax.tree.leaves(abstract)
             for device in array.sharding.addressable_devices
         ]

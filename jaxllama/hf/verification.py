@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxllama.common.errors import RunError
+from jaxllama.common.host_memory import free_bytes
 from jaxllama.data.tokenizers.base import Tokenizer
-from jaxllama.hf.free_memory import free_bytes
 from jaxllama.hf.tensor_reader import TensorReader
 
 # The kinds of text on which converted tokenizers are known to go wrong.

@@ -4,7 +4,8 @@ import os
 from typing import Any
 
 import jax
-import psutil
+
+from jaxllama.common import host_memory
 
 # Peak dense bfloat16 TFLOP/s per JAX device, by a part of `device_kind`. Vendors' figures with sparsity are double.
 _PEAK_TFLOPS = {
@@ -86,7 +87,7 @@ def compiler_options(device: jax.Device, device_count: int) -> dict[str, Any]:
 
 def memory_limit(device: jax.Device, local_devices: int) -> int:
     """Bytes that arrays can take on one device. CPU devices share the host's memory."""
-    return (device.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total // local_devices
+    return (device.memory_stats() or {}).get("bytes_limit") or host_memory.total_bytes() // local_devices
 
 
 def peak_memory(device: jax.Device) -> int | None:

@@ -111,6 +111,7 @@ def _set_up(
     history.check(config)
     engine = assembly.fitting_engine(config, devices)
     assembly.announce(engine)
+    memory.check_save_fits(engine)
     data = inputs.open_datasets(config, catalog, flags)
     course = history.course(config, data.train)
     if _says_finished(config, history, directory):

@@ -25,7 +25,7 @@ from jaxllama.run.adoption import adopt
 from jaxllama.run.benchmark import objective_like
 from jaxllama.training.engine import Engine
 from jaxllama.training.footprint import SAFE_SHARE, Footprint, bytes_per_device
-from jaxllama.training.saving import to_groups
+from jaxllama.training.saving import checkpoint_bytes
 from jaxllama.training.schedule import Position
 
 _GIB = 2**30
@@ -51,7 +51,6 @@ def plan(
     needed = _compiled_bytes(config, engine) if compiled else estimate
     peak = chips.peak_flops(layout.device.device_kind)
     flops = end.tokens * engine.blueprint.flops_per_token(engine.seq_len)
-    saved = jax.tree.leaves(to_groups(engine.abstract_state))
     result = {
         "parameters": engine.blueprint.parameter_count,
         "steps": end.steps,
@@ -64,7 +63,7 @@ def plan(
         "compiled": compiled,
         "gib_limit": limit / _GIB,
         "host_gib_per_device": bytes_per_device(engine.abstract_state, on_host=True) / _GIB,
-        "checkpoint_gib": sum(leaf.size * leaf.dtype.itemsize for leaf in saved) / _GIB,
+        "checkpoint_gib": checkpoint_bytes(engine.abstract_state) / _GIB,
         "mfu": mfu,
         "hours": peak and flops / (mfu * peak * layout.mesh.size) / 3600,
         "fits": needed <= limit,

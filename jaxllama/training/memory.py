@@ -1,4 +1,4 @@
-"""Says early, and with the remedy, when a run cannot fit its devices."""
+"""Says early, and with the remedy, when a run cannot fit its devices or its host."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllama.common.console import size
+from jaxllama.common import host_memory
+from jaxllama.common.console import log, size
 from jaxllama.common.errors import UserError
 from jaxllama.data.loader import BATCHES_AHEAD
 from jaxllama.training.engine import Engine
 from jaxllama.training.footprint import bytes_per_device
+from jaxllama.training.saving import checkpoint_bytes
 from jaxllama.training.step import TrainState
 
 _GAP_BYTES = 2**26
@@ -44,6 +46,19 @@ def check_state_fits(engine: Engine) -> None:
         f"{shards} and must be at least {enough}, with an fsdp that divides model.hidden_size. "
         "Or choose a smaller model. `jaxllama plan`, with the same flags, looks for settings that fit."
     )
+
+
+def check_save_fits(engine: Engine) -> None:
+    """A save has this process's part of the state in host memory, all at once, and the first may be hours away."""
+    mesh = engine.layout.mesh
+    per_device = checkpoint_bytes(engine.abstract_state) // mesh.size
+    offloaded = bytes_per_device(engine.abstract_state, on_host=True)
+    needed, limit = (per_device + offloaded) * len(mesh.local_devices), host_memory.total_bytes()
+    if needed > limit:  # only a warning, because a limit may leave out swap or pinned memory
+        log.warning(
+            f"a save needs at least {size(needed)} of host memory, but this process may have {size(limit)}, so expect "
+            "it to be killed. Ask for more (Slurm's --mem, or the container's limit), or use more hosts."
+        )
 
 
 def place_state(engine: Engine, create: Callable[[], TrainState]) -> TrainState:

@@ -31,6 +31,10 @@ def to_groups(state: TrainState) -> Groups:
     return groups
 
 
+def checkpoint_bytes(state: TrainState) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(to_groups(state)))
+
+
 def from_groups(groups: Groups, abstract: TrainState) -> TrainState:
     def stored(path: tuple[Any, ...], _: Any) -> Any:
         group, name = _group_and_name(path)

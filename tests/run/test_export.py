@@ -14,7 +14,7 @@ from jaxllama.checkpoint.folders import StepFolders
 from jaxllama.common.errors import RunError, UserError
 from jaxllama.config import schema
 from jaxllama.data.tokenizers import loading
-from jaxllama.hf import free_memory, tensor_files, tokenizer_files
+from jaxllama.hf import tensor_files, tokenizer_files
 from jaxllama.model.blueprint import Blueprint
 from jaxllama.model.execution import Execution
 from jaxllama.model.settings import ModelSettings
@@ -168,22 +168,7 @@ def test_sigterm_leaves_nothing_behind(unbroken, tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == []
 
 
-@pytest.mark.parametrize(
-    ("controller", "file", "used", "unlimited"),
-    [("", "memory.max", "anon", "max"), ("memory", "memory.limit_in_bytes", "total_rss", 2**63)],
-    ids=["cgroup-2", "cgroup-1"],
-)
-def test_logits_are_not_compared_beyond_a_jobs_memory_limit(
-    unbroken, tmp_path, monkeypatch, log_text, controller, file, used, unlimited
-):
-    job = tmp_path / "sys/fs/cgroup" / controller / "job"
-    for folder, limit in ((job, 10**9), (job / "step", unlimited)):
-        folder.mkdir(parents=True)
-        (folder / file).write_text(f"{limit}\n")
-        (folder / "memory.stat").write_text(f"file 5\n{used} {10**9 - 1000}\n")
-    (tmp_path / "proc/self").mkdir(parents=True)
-    (tmp_path / "proc/self/cgroup").write_text(f"1:cpu:/\n0:{controller}:/job/step\n")
-    monkeypatch.setattr(free_memory, "_ROOT", tmp_path)
-    assert free_memory.free_bytes() == 1000
+def test_logits_are_not_compared_beyond_a_jobs_memory_limit(unbroken, tmp_path, job_memory, log_text):
+    job_memory(10**9, 10**9 - 1000)
     export(str(unbroken), str(tmp_path / "out"))
     assert "the model does not fit in memory" in log_text()

@@ -1,6 +1,10 @@
-"""How much more memory this process can take before it is killed."""
+"""How much memory this process can have before it is killed.
+
+psutil sees the whole machine, of which a container or a Slurm job may have only a part.
+"""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -10,9 +14,17 @@ _ROOT = Path("/")
 _NAMES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
 
+def total_bytes() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _limits_and_uses())])
+
+
 def free_bytes() -> int:
-    """psutil sees the whole machine, of which a container or a Slurm job may have only a part."""
-    free, listing = [psutil.virtual_memory().available], _ROOT / "proc/self/cgroup"
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _limits_and_uses())])
+
+
+def _limits_and_uses() -> Iterator[tuple[int, int]]:
+    """Of this process's control groups, and of those above them."""
+    listing = _ROOT / "proc/self/cgroup"
     lines = [line.split(":", 2) for line in listing.read_text().splitlines()] if listing.exists() else []
     for controller, group in (
         (controller, Path(group.lstrip("/"))) for _, controller, group in lines if controller in _NAMES
@@ -21,5 +33,4 @@ def free_bytes() -> int:
         for folder in (_ROOT / "sys/fs/cgroup" / controller / level for level in (group, *group.parents)):
             with contextlib.suppress(OSError, ValueError):  # a level with no limit has no such file, or says "max"
                 counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                free.append(int((folder / limit).read_text()) - int(counts.get(used, 0)))
-    return min(free)
+                yield int((folder / limit).read_text()), int(counts.get(used, 0))

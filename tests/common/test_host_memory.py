@@ -1,0 +1,28 @@
+import pytest
+
+from jaxllama.common import host_memory
+from jaxllama.common.errors import UserError
+from jaxllama.training.engine import Engine
+from tests import support
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_limit_on_the_job_holds_for_its_steps(job_memory, version):
+    job_memory(10**9, 10**9 - 1000, version)
+    assert (host_memory.total_bytes(), host_memory.free_bytes()) == (10**9, 1000)
+
+
+def test_a_state_beyond_the_jobs_limit_is_refused_on_a_cpu(job_memory, small):
+    job_memory(2**17)
+    with pytest.raises(UserError, match=r"need 0\.3 MiB per device .* has 0\.1 MiB"):
+        support.train(small())
+
+
+@pytest.mark.parametrize(("spare", "is_warned"), [(-1, True), (0, False)])
+def test_a_run_is_warned_if_its_host_cannot_hold_a_save(
+    job_memory, small, unbroken, monkeypatch, log_text, spare, is_warned
+):
+    monkeypatch.setattr(Engine, "memory_limit", 2**40)  # as on a GPU, whose memory is not the host's
+    job_memory(sum(array.nbytes for array in support.saved_arrays(unbroken, 8).values()) + spare)
+    support.train(small(stop__every_steps=1))
+    assert ("warning: a save needs at least 0.4 MiB of host memory" in log_text()) == is_warned
