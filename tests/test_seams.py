@@ -11,7 +11,9 @@ from jaxllama.data.objectives import OBJECTIVES, Causal, Objective
 from jaxllama.data.readers.formats import READERS
 from jaxllama.data.readers.records import record_of
 from jaxllama.model.activations import ACTIVATIONS, Activation
+from jaxllama.model.settings import ModelSettings
 from jaxllama.optim.optimizers import OPTIMIZERS, Specialist
+from jaxllama.run import compatibility, origin
 from tests import support
 
 
@@ -21,15 +23,17 @@ def test_an_activation(monkeypatch, small, unbroken):
     assert support.column(run) == pytest.approx(support.column(unbroken), rel=1e-4)
 
 
-def signs(settings, specs):
-    return optax.scale_by_lion(0, 0)
+def signs_by_size(settings, specs):
+    """It has a state, and reads the weights, as LAMB does."""
+    return optax.chain(optax.scale_by_lion(0, 0), optax.scale_by_trust_ratio())
 
 
 def test_an_optimizer(monkeypatch, small):
-    monkeypatch.setitem(OPTIMIZERS, "sign", Specialist("sign", f"{__name__}:signs", lambda specs: ["head"]))
+    monkeypatch.setitem(OPTIMIZERS, "sign", Specialist("sign", f"{__name__}:signs_by_size", lambda specs: ["head"]))
     run = support.train(small(optimizer__name="sign", optimizer__weight_decay=0, checkpoint__every_steps=1))
     before, after = (support.saved_arrays(run, step)["weights/head"] for step in (3, 4))
-    np.testing.assert_allclose(abs(after - before), support.column(run, "learning_rate")[4], rtol=1e-4)
+    expected = support.column(run, "learning_rate")[4] * np.sqrt(np.mean(before**2))
+    np.testing.assert_allclose(abs(after - before), expected, rtol=1e-4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,3 +57,9 @@ def test_a_file_format(monkeypatch, small, unbroken, tmp_path):
     monkeypatch.setitem(READERS, ".hex", read)
     (path := tmp_path / "corpus.hex").write_text("\n".join(text.encode().hex() for text in support.documents(200)))
     assert support.column(support.train(small(data__train=str(path)))) == support.column(unbroken)
+
+
+def test_a_model_key_goes_with_the_weights_unless_a_fork_may_change_it():
+    """Export, evaluate, generate and init_from would silently give any other key its default."""
+    placed = {*origin.SHAPE_KEYS, *(key.removeprefix("model.") for key in compatibility._FORK_MODEL_KEYS)}
+    assert placed == {field.name for field in dataclasses.fields(ModelSettings)}

@@ -11,6 +11,7 @@ import pytest
 import jaxllama
 from jaxllama.__main__ import _COMMANDS
 from jaxllama.config import loading, schema
+from jaxllama.parallel import chips
 from launch.tpu import __main__ as tpu
 from tests import support
 
@@ -69,7 +70,16 @@ def test_the_public_surface_is_exactly_what_is_pinned(monkeypatch, unbroken):
     found = {*python_names(), *flags(monkeypatch), *run_files(unbroken)}
     found |= {f"key {key} {default!r}" for key, (_, default) in schema.KEYS.items()}
     found |= {f"preset {path.stem}" for path in loading.PRESETS.glob("*.py")}
-    assert sorted(found) == [line for line in PINNED if not line.startswith("json ")]
+    assert sorted(found) == [line for line in PINNED if not line.startswith(("json ", "optional "))]
+
+
+@pytest.mark.slow
+def test_options_add_the_pinned_files_and_fields(monkeypatch, small, unbroken):
+    monkeypatch.setattr(chips, "peak_flops", lambda kind: 1e12)
+    options = {"init_from": unbroken, "lora__rank": 2, "train__dtype": "float16", "log__profile_steps": "1-1"}
+    run = Path(support.train(small(train__steps=1, eval__prompts=["the"], **options)))
+    found = {*run_files(run), *(f"metrics sample {field}" for field in support.lines(run, "sample")[-1])}
+    assert sorted(f"optional {line}" for line in found - {*PINNED}) == [x for x in PINNED if x.startswith("optional ")]
 
 
 @pytest.mark.parametrize("name", ["benchmark", "evaluate", "plan", "show_batch"])

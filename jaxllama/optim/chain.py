@@ -13,11 +13,14 @@ from jaxllama.optim.settings import OptimizerSettings
 def _only(names: Collection[str], inner: optax.GradientTransformation) -> optax.GradientTransformation:
     """Like `optax.masked`, but the state holds just these weights under their own names, as a checkpoint will."""
 
+    def chosen(arrays: Any) -> dict[str, Any]:
+        return {name: arrays[name] for name in names}
+
     def update(updates: Any, state: Any, weights: Any = None) -> tuple[Any, Any]:
-        changed, state = inner.update({name: updates[name] for name in names}, state)
+        changed, state = inner.update(chosen(updates), state, weights and chosen(weights))
         return {**updates, **changed}, state  # type: ignore[dict-item]
 
-    return optax.GradientTransformation(lambda weights: inner.init({name: weights[name] for name in names}), update)  # type: ignore[index,call-overload]
+    return optax.GradientTransformation(lambda weights: inner.init(chosen(weights)), update)
 
 
 def create(settings: OptimizerSettings, specs: Mapping[str, Spec]) -> optax.GradientTransformation:

@@ -17,6 +17,7 @@ from jaxllama.model.settings import LoraSettings, ModelSettings
 from jaxllama.optim import chain
 from jaxllama.optim.fused_adam8bit import FusedAdam8bit
 from jaxllama.optim.loss_scale import LossScaler, NoScaler, ScaleState
+from jaxllama.optim.optimizers import OPTIMIZERS
 from jaxllama.optim.settings import OptimizerSettings
 from jaxllama.parallel import chips, offload
 from jaxllama.parallel.layout import Layout
@@ -93,14 +94,17 @@ class Engine(Runner):
             prefix=prefix,
             loss_chunks=loss_chunks,
         )
-        self.kernels = dataclasses.replace(self.kernels, fp8=train.fp8, optimizer=optimizer.name)
         self._batch_size, self._seed = train.batch_size, np.uint32(seed)
         self.offloaded = optimizer.offload
         trained = {name: self.blueprint.specs[name] for name in self.blueprint.trained}
+        adam8bit = FusedAdam8bit.create(optimizer, trained, layout)
+        self.kernels = dataclasses.replace(
+            self.kernels, fp8=train.fp8, optimizer=optimizer.name, has_whole_blocks=bool(adam8bit.shardings)
+        )
         scaler = LossScaler(*train.scaling) if train.dtype == "float16" else NoScaler()
         # Only the step takes fp8: an evaluation should score the model that an export would give.
         stepped = Blueprint(model, self.kernels.execution()) if train.fp8 else self.blueprint
-        fused = FusedAdam8bit.create(optimizer, trained, layout) if "adamw8bit" in self.kernels.fused else None
+        fused = adam8bit if "adamw8bit" in self.kernels.fused else None
         self.recipe = Recipe(
             stepped, layout, chain.create(optimizer, trained), scaler, train.z_loss, weight_stats, fused
         )
@@ -205,6 +209,9 @@ class Engine(Runner):
             )
         if self.kernels.fp8 and not chips.has_fp8(self.layout.device):
             yield f"{self.layout.device.device_kind} only imitates train.fp8, more slowly than bfloat16; turn it off"
+        trained = {name: self.blueprint.specs[name] for name in self.blueprint.trained}
+        if (specialist := OPTIMIZERS[self.kernels.optimizer]) and not specialist.takes(trained):
+            yield f"optimizer.name={self.kernels.optimizer} is for large matrices, and none is trained; this is adamw"
         if (padding := 1 - self._batch_size / math.prod(self.batch_shape)) > 0.1:
             yield (
                 f"{padding:.0%} of each step is padding; make train.batch_size a multiple of "

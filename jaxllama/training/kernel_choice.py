@@ -20,6 +20,7 @@ class KernelChoice:
     loss_chunks: int
     fp8: bool = False
     optimizer: str = ""
+    has_whole_blocks: bool = False  # of 8-bit moments, in a device's share of some weight
 
     def execution(self) -> Execution:
         # On an H100 a rolled loop over the layers takes 22% longer. Elsewhere unrolling only slows compilation.
@@ -75,7 +76,8 @@ class KernelChoice:
                 "it does not compute in train.fp8": self.fp8,
             },
             **({"fp8": {}} if self.fp8 else {}),
-            **({"adamw8bit": {}} if self.optimizer == "adamw8bit" else {}),
         }
+        if self.optimizer == "adamw8bit":
+            limits["adamw8bit"] = {"it needs whole blocks of 8-bit moments on each device": not self.has_whole_blocks}
         shared = fused.obstacle(self.layout.device, self.dtype, wanted=model.fused_kernels)
         return {name: shared or fused.first_reason(own) for name, own in limits.items()}

@@ -180,6 +180,8 @@ def test_the_8bit_update_on_a_mesh(imitated, fresh):
         ("h100-1", (0, 11, 2), {"model__head_size": 128, "data__mask_documents": True}, "attention flash, fused"),
         ("h100-1", (0, 11, 2), {"model__head_size": 128, "model__position": "alibi"}, "attention flash, fused"),
         ("h200-1", (0, 12, 1), {"optimizer__name": "adamw8bit"}, "fused rms_norm + swiglu + adamw8bit"),
+        ("h100-1", (0, 12, 1), {"optimizer__name": "adamw8bit", "model__mlp_size": 192}, "plain adamw8bit (it needs"),
+        ("h100-1", (0, 12, 1), {"optimizer__name": "adamw8bit", "lora__rank": 2}, "plain adamw8bit (it needs whole"),
         ("h100-1", (0, 12, 1), {"train__fp8": True}, "fused rms_norm + fp8, plain swiglu (it does not compute in"),
         ("h100-1", (0, 12, 1), {"model__activation": "geglu"}, "plain swiglu (it needs model.activation=swiglu)"),
         ("h100-1", (0, 12, 1), {"lora__rank": 2, "lora__targets": "up"}, "plain swiglu (it does not apply LoRA"),
@@ -194,3 +196,9 @@ def test_the_8bit_update_on_a_mesh(imitated, fresh):
 def test_start_up_says_which_kernels_are_fused_and_why_others_are_not(monkeypatch, target, version, changes, expected):
     monkeypatch.setattr(jax, "__version_info__", version)
     assert expected in engine_on(Target.parse(target).chip, **changes).describe()
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_start_up_warns_when_lora_leaves_no_moment_in_8_bits(rank):
+    wastes = engine_on(None, optimizer__name="adamw8bit", lora__rank=rank).wastes()
+    assert ["this is adamw" in waste for waste in wastes] == [True] * bool(rank)
