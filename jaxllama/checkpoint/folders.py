@@ -9,6 +9,7 @@ from typing import Any
 from jaxllama.checkpoint.settings import CheckpointSettings
 from jaxllama.common import formats, paths
 from jaxllama.common.console import tolerated
+from jaxllama.common.errors import require
 
 _METADATA = "_CHECKPOINT_METADATA"
 # Orbax commits by renaming a temporary folder, or, on an object store, by writing this file last.
@@ -29,6 +30,16 @@ def seal(record: dict[str, Any]) -> dict[str, Any]:
     """A record as it is stored. Every later format must keep `content`, `sha256` and the version inside."""
     content = formats.stamp("checkpoint", record)
     return {"content": content, "sha256": _digest(content)}
+
+
+def check_can_hold_checkpoints(run_dir: str) -> None:
+    """Orbax and fsspec take parts of a path for a pattern or a URL. They then lose a save, or delete another run's."""
+    found = re.search(r"\[[^/]+\]|\\" + "|[*?#]" * paths.is_remote(run_dir), run_dir)
+    require(
+        not found,
+        f"run_dir={run_dir} has {found and found[0]} in its path, where saves could not be read again; "
+        "choose another name, or reach the folder through a symbolic link. docs/reliability.md repairs earlier saves",
+    )
 
 
 class StepFolders:
@@ -77,9 +88,12 @@ class StepFolders:
     def uncommitted(self) -> list[int]:
         return sorted(set(self._numbered()) - set(self.steps()))
 
+    def unfinished(self) -> list[str]:
+        """The names of what a killed save or deletion left behind."""
+        return [*map(str, self.uncommitted()), *filter(_LEFTOVER.fullmatch, paths.names_in(self.root))]
+
     def remove_unfinished(self) -> None:
-        """What a killed save or deletion left behind."""
-        for name in [*map(str, self.uncommitted()), *filter(_LEFTOVER.fullmatch, paths.names_in(self.root))]:
+        for name in self.unfinished():
             with tolerated(f"{self.root}/{name} could not be removed"):
                 paths.remove(f"{self.root}/{name}")
 

@@ -5,6 +5,8 @@ TensorStore, which is what wrote them.
 """
 
 import math
+import urllib.parse
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,24 @@ from jaxllama.common import paths
 _SLICE_ELEMENTS = 2**23
 
 
+def _files(path: str, group: str) -> dict[str, Any]:
+    folder = f"{path}/{group}/"
+    base = urllib.parse.quote(folder, safe=":/") if paths.is_remote(path) else {"driver": "file", "path": folder}
+    return {"driver": "ocdbt", "base": base}
+
+
+def missing(path: str, groups: Mapping[str, Iterable[str]]) -> list[str]:
+    """The arrays that a checkpoint's index does not have."""
+    lookups: dict[str, Any] = {}
+    for group, names in groups.items():
+        files = tensorstore.KvStore.open(_files(path, group)).result()
+        lookups |= {f"{group}/{name}": files.read(f"{name}/zarr.json") for name in names}
+    return [name for name, lookup in lookups.items() if lookup.result().state == "missing"]
+
+
 class StoredArray:
     def __init__(self, path: str, group: str, name: str, recorded: dict[str, Any]) -> None:
-        base = f"{path}/{group}/" if paths.is_remote(path) else {"driver": "file", "path": f"{path}/{group}/"}
-        self._spec = {"driver": "zarr3", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
+        self._spec = {"driver": "zarr3", "kvstore": {**_files(path, group), "path": name}}
         self._path, self._label, self._recorded = path, f"the {group} array {name}", recorded
 
     def read(self, index: tuple[Any, ...]) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from jaxllama.checkpoint import arrays, faults, fingerprint, folders
+from jaxllama.checkpoint import arrays, faults, fingerprint, folders, slices
 from jaxllama.checkpoint.folders import StepFolders
 from jaxllama.checkpoint.settings import CheckpointSettings
 from jaxllama.common.console import log, tolerated
@@ -41,17 +41,30 @@ class Writer:
             response = arrays.start_writing(self._folders.path(step), groups, metadata)
         except (OSError, ValueError) as error:
             raise self._failure(step, error) from error
-        self._saving = self._thread.submit(self._finish, step, response, started, time.monotonic() - started)
+        blocked = time.monotonic() - started
+        self._saving = self._thread.submit(self._finish, step, response, described, started, blocked)
 
-    def _finish(self, step: int, response: Any, started: float, blocked: float) -> None:
+    def _finish(self, step: int, response: Any, described: arrays.Groups, started: float, blocked: float) -> None:
         try:
             response.result()
         except Exception as error:
             raise self._failure(step, error) from error
+        if processes.is_leader():
+            self._read_back(step, described)
         seconds = time.monotonic() - started
         log.info(f"saved step {step} to {self._folders.path(step)} in {seconds:.1f} s; training waited {blocked:.1f} s")
         with tolerated("the status could not be updated"):
             self._on_saved(step)
+
+    def _read_back(self, step: int, described: arrays.Groups) -> None:
+        """Orbax reports success even when it has not found what the hosts wrote, and so has indexed none of it."""
+        try:
+            absent = slices.missing(self._folders.path(step), described)
+        except ValueError as error:  # TensorStore's, which says nothing about the save
+            log.warning(f"step {step} could not be read back ({faults.first_cause(error)})")
+            return
+        if absent:
+            raise self._failure(step, FileNotFoundError(f"{absent[0]} is not there after it was written"))
 
     def _failure(self, step: int, error: Exception) -> RunError:
         if processes.is_leader():

@@ -17,10 +17,11 @@ def base_folders(run_dir: str) -> StepFolders:
 
 
 def save(run_dir: str, frozen: Weights) -> None:
-    """For a run with no checkpoint yet, so whatever an earlier launch left here belongs to nothing."""
+    """For a run with no checkpoint yet, so a base that an earlier launch left here belongs to nothing."""
     if frozen:
         folders = base_folders(run_dir)
-        processes.on_leader(lambda: paths.remove(folders.root))
+        processes.on_leader(folders.remove_unfinished)
+        processes.on_leader(lambda: paths.remove(folders.path(0)))
         writer = Writer(folders, CheckpointSettings(), on_saved=lambda step: None)
         writer.save(0, {"frozen": frozen}, {})
         writer.wait()

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from jaxllama.checkpoint.folders import StepFolders
+from jaxllama.checkpoint.folders import StepFolders, check_can_hold_checkpoints
 from jaxllama.common import formats, paths
 from jaxllama.common.errors import RunError, UserError, require
 from jaxllama.common.outages import is_outage
 from jaxllama.config import schema
 from jaxllama.config.schema import Config
 from jaxllama.parallel import processes
+from jaxllama.run import foreign_files
 from jaxllama.run.lease import Lease
 
 _VISIBLE_SECONDS = 10  # a network file system may take a moment to show a new file
@@ -59,11 +60,13 @@ class RunDirectory:
                 self.lease.release()
 
     def _claim(self) -> str:
+        check_can_hold_checkpoints(self.path)
         try:
             if not paths.is_remote(self.path):
                 os.makedirs(self.path, exist_ok=True)
             # Also keeps us from writing over the files of a folder that is no run, such as an exported model.
             check_config_version(self.path)
+            foreign_files.check_run_dir(self.path)
             self.lease.acquire()
         except OSError as error:
             kind = RunError if is_outage(error) else UserError

@@ -71,6 +71,11 @@ class History:
     def config(self) -> Config | None:
         return schema.from_dict(self.record["config"]) if self.record else None
 
+    @property
+    def is_new_here(self) -> bool:
+        """Whether `run_dir` has no checkpoint of its own yet."""
+        return self.record is None or self.is_fork
+
     def _next_record(self) -> Record:
         """That of the newest step not yet found damaged."""
         for step in (step for step in reversed(self._steps) if step not in self._damage):
@@ -103,12 +108,25 @@ class History:
                 return Course(compatibility.schedule_of(config, origin), continued)
         if not self.is_fork:
             raise compatibility.refusal(self.run_dir, self.step, self._data_change(config, mixture))
-        assert self.config
-        if changes := compatibility.differences(self.config, config, lambda key: key in _RESHUFFLING_KEYS):
-            log.warning(f"{changes}, so the rows are new ones, and some hold text that was trained on before the fork")
+        self._warn_of_repeats(config, mixture)
         return Course(
             compatibility.schedule_of(config, origin), mixture.starting_at(Origin(position.row, data["taken"]))
         )
+
+    def _warn_of_repeats(self, config: Config, mixture: Mixture) -> None:
+        """A source is known by its tokens, so one that has grown or been cut elsewhere looks like any new one."""
+        assert self.record and self.config
+        if changes := compatibility.differences(self.config, config, lambda key: key in _RESHUFFLING_KEYS):
+            log.warning(f"{changes}, so the rows are new ones, and some hold text that was trained on before the fork")
+            return
+        data = self.record["data"]
+        gone = {identity for identity, _ in data["sources"]} - {part.identity for part in mixture.parts}
+        if gone and (new := [part.span.label for part in mixture.parts if part.identity not in data["taken"]]):
+            log.warning(
+                f"the fork reads {', '.join(new)} from the start. If that is a source of {self.run_dir} with other "
+                "files or another range, text will repeat, and a part that is now held out may have been trained on; "
+                "to avoid that, keep the source as it was and add new files as an entry of their own"
+            )
 
     def _data_change(self, config: Config, mixture: Mixture) -> str:
         assert self.record and self.config
@@ -132,7 +150,7 @@ class History:
             state = self._restore(config, engine)._replace(
                 frozen=base.restore(self.run_dir, engine.abstract_state.frozen)
             )
-        if self.record is None or self.is_fork:
+        if self.is_new_here:
             base.save(self._directory.path, state.frozen)
             processes.on_leader(lambda: remember(config, self._directory.path))
         return state

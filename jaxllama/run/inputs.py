@@ -15,7 +15,7 @@ from jaxllama.data.listing import Listing, list_sources
 from jaxllama.data.tokenizers import loading, training
 from jaxllama.data.tokenizers.base import Tokenizer
 from jaxllama.parallel import processes
-from jaxllama.run import compatibility
+from jaxllama.run import compatibility, foreign_files
 from jaxllama.run.directory import RunDirectory
 from jaxllama.run.history import History
 from jaxllama.run.prepare import check_small_enough
@@ -29,11 +29,12 @@ def open_catalog(config: Config, history: History, directory: RunDirectory, flag
         if history.record is None:
             if training.is_still_to_train(config.data, listings):
                 check_small_enough(config, sum(listing.size for listing in listings.values()), flags)
-            loading.save(training.obtain(config.data, listings), directory.tokenizer)
-            return
-        own = _continued_tokenizer(config, history, listings)
-        if history.is_fork:
-            loading.save(own, directory.tokenizer)
+            tokenizer = training.obtain(config.data, listings)
+        else:
+            tokenizer = _continued_tokenizer(config, history, listings)
+        if history.is_new_here:
+            foreign_files.check_tokenizer(directory.path, tokenizer)
+            loading.save(tokenizer, directory.tokenizer)
 
     processes.on_leader(settle_tokenizer)
     return Catalog(listings, encoder_for(config.data, loading.restore(directory.tokenizer)), config.data.cache_dir)

@@ -16,7 +16,7 @@ from jaxllama.common.signals import Interrupted, Signals
 from jaxllama.config.schema import Config
 from jaxllama.data import summary
 from jaxllama.parallel import processes
-from jaxllama.run import assembly, compatibility, inputs, origin, pretrained
+from jaxllama.run import assembly, compatibility, foreign_files, inputs, origin, pretrained
 from jaxllama.run.adoption import adopt
 from jaxllama.run.directory import RunDirectory
 from jaxllama.run.history import History
@@ -99,6 +99,8 @@ def _set_up(
         saved or config.init_from or not config.lora.rank,
         f"lora.rank={config.lora.rank} would adapt random weights; name a model with --config.init_from=MODEL",
     )
+    if config.lora.rank and history.is_new_here:
+        processes.on_leader(lambda: foreign_files.check_base(directory.path))
     if saved and config.data.tokenizer == saved.data.tokenizer:
         history.check(config if config.model.vocab_size else assembly.with_vocab_size(config, saved.model.vocab_size))
         same_data = not compatibility.differences(saved, config, lambda key: key in compatibility.DATA_KEYS)

@@ -58,7 +58,8 @@ class TrainingRun:
         config, engine = self.config, self.engine
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._watchdog.watching())
-            state = memory.place_state(engine, lambda: self.history.restore(config, engine))
+            with self._watchdog.patient():
+                state = memory.place_state(engine, lambda: self.history.restore(config, engine))
             self._sampler = self._open_sampler()
             processes.on_leader(self.directory.checkpoints.remove_unfinished)
             self.directory.begin(config, self.history.step)
@@ -81,10 +82,10 @@ class TrainingRun:
             state, reason = run_steps(engine, state, batches, monitor, tasks, stopper, self._watchdog)
 
             finished = self.directory.step >= self._last_step
+            if finished:
+                self._show(self.directory.step, state)
+                self._evaluate(self.directory.step, state, self.data.test)
             with self._watchdog.patient():
-                if finished:
-                    self._show(self.directory.step, state)
-                    self._evaluate(self.directory.step, state, self.data.test)
                 self._saver.finish(is_last=finished)
         return "" if finished else reason
 
@@ -129,12 +130,15 @@ class TrainingRun:
         return self.course.record(self.config, step)
 
     def _evaluate(self, step: int, state: TrainState, groups: dict[str, Any]) -> None:
-        for line in self._evaluator.lines(step, state.all_weights, groups):
-            self._reporter.write(line)
+        for name, group in groups.items():
+            with self._watchdog.patient():
+                for line in self._evaluator.lines(step, state.all_weights, {name: group}):
+                    self._reporter.write(line)
 
     def _show(self, step: int, state: TrainState) -> None:
         self._evaluate(step, state, self.data.valid)
         prompts = self.config.eval.prompts
-        texts = self._sampler.continuations(state.all_weights, prompts, new_tokens=64, seed=self.config.seed)
+        with self._watchdog.patient():
+            texts = self._sampler.continuations(state.all_weights, prompts, new_tokens=64, seed=self.config.seed)
         for index, (prompt, text) in enumerate(zip(prompts, texts, strict=True)):
             self._reporter.write({"kind": "sample", "step": step, "name": str(index), "prompt": prompt, "text": text})

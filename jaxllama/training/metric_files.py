@@ -4,6 +4,7 @@ import glob
 import json
 import math
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -91,7 +92,8 @@ class SegmentedLines:
 
     def _fold(self) -> None:
         """If this is cut short, the newest lines come twice, and each supersedes its own copy."""
-        if segments := [f"{self._segments}/{name}" for name in paths.names_in(self._segments)]:
+        ours = (name for name in paths.names_in(self._segments) if re.fullmatch(r"[0-9]{8}\.jsonl", name))
+        if segments := [f"{self._segments}/{name}" for name in ours]:
             earlier = [self._whole] if paths.exists(self._whole) else []
             paths.write_bytes(self._whole, b"".join(map(paths.read_bytes, earlier + segments)))
             for segment in segments:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxllama.checkpoint.folders import check_can_hold_checkpoints
 from jaxllama.common import command, paths
 from jaxllama.common.console import log, printable
 from jaxllama.common.errors import RunError, UserError, require
@@ -65,6 +66,7 @@ def _load(name: str, overrides: Sequence[str]) -> Config:
         config.run_dir.startswith("gs://"),
         f"run_dir={config.run_dir} would be lost with the pod; add --config.run_dir=gs://BUCKET/PATH",
     )
+    check_can_hold_checkpoints(config.run_dir)
     compatibility.schedule_of(config, Position())  # refuses a run without a budget
     return dataclasses.replace(config, run_dir=paths.absolute(config.run_dir))
 

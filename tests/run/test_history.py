@@ -278,3 +278,17 @@ def test_the_loss_scale_survives_a_resume_and_a_fork_may_set_a_new_one(small):
     assert_same_state(run, whole, 12)
     fork = train(small("fork", fork_from=f"{run}@10", **{**settings, "train__loss_scale": "128 0 1"}))
     assert column(fork, "loss_scale") == {11: 128, 12: 128}
+
+
+@pytest.mark.parametrize("change", ["a file more", "no split", "an entry more"])
+def test_a_fork_warns_when_a_source_starts_again(unbroken, small, corpus, tmp_path, log_text, change):
+    (folder := tmp_path / "grown").mkdir()
+    shutil.copy(corpus, folder)
+    more = support.write_jsonl(folder / "more.jsonl", support.documents(50, seed=1))
+    data = {
+        "a file more": {"data__train": folder},
+        "no split": {"data__valid": more},
+        "an entry more": {"data__train": f"{corpus}, {more}"},
+    }
+    train(small(fork_from=f"{unbroken}@6", stop__every_steps=1, **data[change]))
+    assert ("from the start. If that is a source of" in log_text()) == (change != "an entry more")

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import shutil
+import types
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,12 @@ from jaxllama.common.errors import Diverged, RunError, UserError
 from jaxllama.config import schema
 from jaxllama.data import files
 from jaxllama.run import inputs
+from jaxllama.run.history import History
+from jaxllama.training import watchdog
 from jaxllama.training.engine import Engine
+from jaxllama.training.evaluation import Evaluator
+from jaxllama.training.samples import Sampler
+from jaxllama.training.saving import Saver
 from tests.support import (
     assert_same_state,
     before_each_step,
@@ -149,14 +155,6 @@ def test_an_unexpected_error_is_recorded_and_frees_the_run_directory(small, unbr
     assert_same_state(train(config), unbroken, 8)
 
 
-def test_a_folder_that_is_not_a_run_is_left_alone(small, tmp_path):
-    (tmp_path / "run").mkdir()
-    (tmp_path / "run" / "config.json").write_text('{"model_type": "llama"}')
-    with pytest.raises(UserError, match="is not a jaxllama config"):
-        train(small())
-    assert list(snapshot(tmp_path / "run")) == ["config.json"]
-
-
 def test_checkpoints_use_our_names(unbroken):
     blocks = [f"attention.{name}.kernel" for name in ("query", "key", "value", "output")]
     blocks += [f"mlp.{name}.kernel" for name in ("gate", "up", "down")] + ["attention_norm.gain", "mlp_norm.gain"]
@@ -231,3 +229,26 @@ def test_a_file_that_a_kill_left_half_written_is_removed(small, tmp_path):
         (tmp_path / "run" / name).touch()
     train(small(stop__kill_switch=str(tmp_path)))
     assert [path.name for path in (tmp_path / "run").glob("*.partial")] == ["notes.partial"]
+
+
+def test_each_slow_phase_has_the_watchdogs_whole_patience(small, corpus, monkeypatch):
+    watchdogs, minutes_left = [], []
+    clock = types.SimpleNamespace(monotonic=lambda: 20 * 60 * len(minutes_left))
+    monkeypatch.setattr(watchdog, "time", clock)
+    monkeypatch.setattr(watchdog.Watchdog, "_watch", lambda self: None)
+    watching = watchdog.Watchdog.watching
+    monkeypatch.setattr(watchdog.Watchdog, "watching", lambda self: watchdogs.append(self) or watching(self))
+
+    def take_20_minutes(owner, name):
+        def slow(*arguments, method=getattr(owner, name), **options):  # noqa: B008
+            minutes_left.append((watchdogs[0]._deadline - clock.monotonic()) / 60)
+            return method(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, slow)
+
+    for phase in ((History, "restore"), (Evaluator, "lines"), (Engine, "step"), (Saver, "finish")):
+        take_20_minutes(*phase)
+    take_20_minutes(Sampler, "continuations")
+    held_out = {"data__valid": f"a: {corpus}; b: {corpus}", "data__test": corpus}
+    train(small(train__steps=1, stop__hang_minutes=1, **held_out))
+    assert minutes_left == [30] * 9

@@ -47,7 +47,7 @@ def bucket(tmp_path):
         emulator.wait()
 
 
-def download(bucket, folder):
+def download(bucket, folder, run="run"):
     api = f"{bucket['STORAGE_EMULATOR_HOST']}/storage/v1/b/runs/o"
     for item in json.load(urllib.request.urlopen(api))["items"]:
         if not item["name"].endswith("/"):
@@ -55,7 +55,7 @@ def download(bucket, folder):
             urllib.request.urlretrieve(
                 f"{api}/{urllib.parse.quote(item['name'], safe='')}?alt=media", folder / item["name"]
             )
-    return folder / "run"
+    return folder / run
 
 
 def test_a_run_in_a_bucket_survives_a_kill_and_refuses_a_second_run(launcher, bucket, unbroken, tmp_path):
@@ -77,15 +77,15 @@ def test_a_run_in_a_bucket_survives_a_kill_and_refuses_a_second_run(launcher, bu
 
 
 def test_a_damaged_step_in_a_bucket_is_set_aside_and_saved_again(launcher, bucket, unbroken, tmp_path):
-    settings = {"run_dir": "gs://runs/run", "checkpoint__every_steps": 2, "env": bucket}
-    launcher.start("loopback_only()", stop__every_steps=4, **settings).succeed()
-    step = download(bucket, tmp_path / "before") / "checkpoints" / "4"
+    settings = {"run_dir": "gs://runs/50%20", "checkpoint__every_steps": 2, "env": bucket}  # a name is no URL
+    assert "warning" not in launcher.start("loopback_only()", stop__every_steps=4, **settings).succeed()
+    step = download(bucket, tmp_path / "before", "50%20") / "checkpoints" / "4"
     for path in step.glob("weights/ocdbt.process_0/d/*"):
         name = urllib.parse.quote(str(path.relative_to(tmp_path / "before")), safe="")
         url = f"{bucket['STORAGE_EMULATOR_HOST']}/upload/storage/v1/b/runs/o?uploadType=media&name={name}"
         urllib.request.urlopen(urllib.request.Request(url, b"cut short", {"Content-Type": "application/octet-stream"}))
 
-    assert "resuming from gs://runs/run/checkpoints/2" in launcher.start("loopback_only()", **settings).succeed()
-    run = download(bucket, tmp_path / "after")
+    assert "resuming from gs://runs/50%20/checkpoints/2" in launcher.start("loopback_only()", **settings).succeed()
+    run = download(bucket, tmp_path / "after", "50%20")
     assert support.saved_steps(run) == [2, 4, 6, 8]
     support.assert_same_state(run, unbroken, 8)

@@ -19,9 +19,10 @@ def test_an_object_store_gets_segments_that_a_later_launch_folds_in_order():
     paths.write_bytes(f"{run_dir}/metrics.jsonl", b'{"step": 1}\n')
     for index in range(12):  # left by a launch that was killed
         paths.write_bytes(f"{run_dir}/metrics/{index:08}.jsonl", b'{"step": %d}\n' % (index + 2))
+    paths.write_bytes(f"{run_dir}/metrics/harness.jsonl", b"the user's own")
     writer = metric_files.json_lines(run_dir)
     writer.write({"step": 14})
     writer.close()
     lines = paths.read_bytes(f"{run_dir}/metrics.jsonl").splitlines()
     assert [json.loads(line)["step"] for line in lines] == list(range(1, 15))
-    assert paths.names_in(f"{run_dir}/metrics") == []
+    assert paths.names_in(f"{run_dir}/metrics") == ["harness.jsonl"]
