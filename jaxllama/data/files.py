@@ -53,7 +53,11 @@ def _file(path: str, info: dict[str, Any]) -> File:
 
 
 def _local_matches(path: str) -> list[str]:
-    return [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+    """The part of a path that exists is no pattern, even in a working directory such as `papers [2026]`."""
+    existing = path
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    return glob.glob(glob.escape(existing) + path.removeprefix(existing), recursive=True)
 
 
 def _is_hidden(relative_path: str) -> bool:

@@ -293,3 +293,12 @@ def test_conversations_under_the_default_objective_point_to_the_right_key(tmp_pa
     (tmp_path / "a.jsonl").write_text('{"messages": [{"role": "user", "content": "hi"}]}')
     with pytest.raises(UserError, match=r"set data\.objective=chat"):
         texts_of(cache, tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize("pattern", ["*.txt", "**/a[[]*", "a[1].txt", ".", "../papers[[]1]/a?1?.txt"])
+def test_the_working_directory_is_no_pattern(tmp_path, monkeypatch, pattern):
+    for folder in ("papers[1]", "papers1"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "a[1].txt").write_text(folder)
+    monkeypatch.chdir(tmp_path / "papers[1]")
+    assert [file.path for file in files.find(pattern)] == [f"{tmp_path}/papers[1]/a[1].txt"]
