@@ -110,6 +110,13 @@ def test_transformers_4_and_5_read_an_export_alike(environment, small, tmp_path)
     assert ids == [[tokenizer.bos_id, *text] for text in tokenizer.encode(PROBES)]
 
 
+def test_offloading_with_the_newest_jax(environment):
+    """Its memory kinds change from one release to the next."""
+    python = environment / "bin" / "python"
+    run(python, "-m", "pip", "install", "--no-compile", "pytest")
+    run(python, "-m", "pytest", "-q", "tests/run/test_offload.py", cwd=support.ROOT)
+
+
 def test_the_gpu_kernels_in_the_interpreter(environment):
     """With the newest JAX that is allowed to use them."""
     python = environment / "bin" / "python"
