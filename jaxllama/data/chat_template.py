@@ -69,10 +69,20 @@ class ChatTemplate:
             raise BadRecord(f"the tokenizer's chat template refuses this conversation ({error}); repair it") from None
         return self._special.sub(lambda match: self._stand_ins[match[0]], text).replace(_GUARD, "")
 
+    def _ignores_calls(self, messages: list[Message], tools: Any, text: str) -> bool:
+        """The model would learn to answer with nothing."""
+        without = [{key: value for key, value in turn.items() if key != "tool_calls"} for turn in messages]
+        try:
+            return self._render(without, tools) == text
+        except BadRecord:  # a template that misses them reads them
+            return False
+
     def encode(self, messages: list[Message], tools: Any = None) -> tuple[list[int], np.ndarray]:
         """The ids, and which are targets: all that the template adds for a reply, its end mark included."""
         messages, tools = self._guarded([messages, tools])
         text = self._render(messages, tools)
+        if any(turn.get("tool_calls") for turn in messages) and self._ignores_calls(messages, tools, text):
+            raise BadRecord("the tokenizer's chat template leaves out tool_calls; give it a template that writes them")
         encoding = self._backend.encode(text, add_special_tokens=False)
         ends = np.array([end for _, end in encoding.offsets])
         is_target = np.zeros(len(ends), bool)

@@ -1,5 +1,6 @@
 """Finds the conversation in a record, in any of the forms that instruction datasets use."""
 
+import itertools
 import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from jaxllama.data.readers.records import BadRecord, as_text, listed
 Message = dict[str, Any]
 
 _ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")}
+_NOT_REPLIES = {"system", "developer", "user", "tool", "function", "observation", "ipython"}
 
 
 def _exchange(prompt: str, reply: str) -> list[Message]:
@@ -63,10 +65,9 @@ def _prompt_and_completion(prompt: Any, completion: Any) -> list[Message]:
 
 def _alpaca(instruction: Any, output: Any, *contexts: Any) -> list[Message]:
     instruction, output = as_text("instruction", instruction), as_text("output", output)
-    if not (instruction.lstrip().startswith("Human:") and "Assistant:" in instruction):
-        return _exchange(
-            "\n\n".join(filter(None, [instruction, *(as_text("input", text) for text in contexts)])), output
-        )
+    inputs = [as_text("input", text) for text in contexts]
+    if "".join(inputs).strip() or not (instruction.lstrip().startswith("Human:") and "Assistant:" in instruction):
+        return _exchange("\n\n".join(filter(None, [instruction, *inputs])), output)
     # BELLE's dialogues: the turns so far are the instruction, with a literal backslash-n between them.
     _, *parts = re.split("(Human|Assistant):", (instruction + output).replace("\\n", ""))
     roles = {"Human": "user", "Assistant": "assistant"}
@@ -122,10 +123,15 @@ def fields(present: Collection[str]) -> list[str]:
     return [*dict.fromkeys(names), *_extras(present).values()]
 
 
+def _has_none_of(record: dict[str, Any], form: _Form, blanks: tuple[Any, ...]) -> bool:
+    return all(record[name] not in blanks for name in form.required)
+
+
 def messages_of(record: dict[str, Any]) -> tuple[list[Message], Any]:
     """The turns up to the last reply, which is none if there is no reply, and the definitions of any tools."""
     forms = _forms(record)
-    form = next((form for form in forms if all(record[name] is not None for name in form.required)), forms[0])
+    # A CSV file has no nulls, so there an unused column is empty.
+    form = max(forms, key=lambda form: [_has_none_of(record, form, blanks) for blanks in ((None, ""), (None,))])
     extras = {name: record[spelling] for name, spelling in _extras(record).items() if record[spelling]}
     history = extras.get("history", [])
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -135,9 +141,9 @@ def messages_of(record: dict[str, Any]) -> tuple[list[Message], Any]:
     if system and turns and (turns[0]["role"], turns[0]["content"].strip()) == ("system", system[0]["content"].strip()):
         turns = turns[1:]
     messages = [*system, *(turn for pair in history for turn in _plain(*pair)), *turns]
-    roles = {turn["role"] for turn in messages}
-    if "assistant" not in roles and (unknown := roles - {"system", "user", "tool"}):
-        raise BadRecord(f"no turn is the assistant's; if {listed(sorted(unknown))} wrote the replies, rename that role")
+    unanswered = itertools.takewhile(lambda role: role != "assistant", (turn["role"] for turn in reversed(messages)))
+    if unknown := sorted(set(unanswered) - _NOT_REPLIES):
+        raise BadRecord(f"its last turns would be left out; if {listed(unknown)} wrote the replies, rename that role")
     replies = [index for index, turn in enumerate(messages) if is_scored(turn)]
     return messages[: replies[-1] + 1] if replies else [], extras.get("tools")
 

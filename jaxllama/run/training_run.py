@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxllama.checkpoint.writer import Writer
+from jaxllama.common.console import log
 from jaxllama.common.signals import Signals
 from jaxllama.config import schema
 from jaxllama.config.schema import Config
@@ -60,7 +61,9 @@ class TrainingRun:
             stack.enter_context(self._watchdog.watching())
             with self._watchdog.patient():
                 state = memory.place_state(engine, lambda: self.history.restore(config, engine))
-            self._sampler = self._open_sampler()
+            stop_ids = self._inherited_stop_ids()
+            self._check_replies_end(stop_ids)
+            self._sampler = self._open_sampler(stop_ids)
             processes.on_leader(self.directory.checkpoints.remove_unfinished)
             self.directory.begin(config, self.history.step)
             stack.callback(self._writer.close)
@@ -89,10 +92,21 @@ class TrainingRun:
                 self._saver.finish(is_last=finished)
         return "" if finished else reason
 
-    def _open_sampler(self) -> Sampler:
+    def _inherited_stop_ids(self) -> tuple[int, ...]:
         """Only once the state is restored does a new run directory have the stop tokens that `init_from` brought."""
+        return tuple(processes.on_leader(lambda: origin.remembered(self.directory.path).get("stop_ids", [])))
+
+    def _check_replies_end(self, stop_ids: tuple[int, ...]) -> None:
+        if self.config.data.examples == "chat":
+            row = self.data.train.row(self.data.train.origin.row)
+            if {*stop_ids, self.encoder.tokenizer.eos_id}.isdisjoint(row.targets[row.weights > 0].tolist()):
+                log.warning(
+                    "the replies do not end in EOS or another stop token, so generation will run on past them; make "
+                    "the chat template's end mark the tokenizer's eos_token, or with no template, set data.add_eos"
+                )
+
+    def _open_sampler(self, stop_ids: tuple[int, ...]) -> Sampler:
         data = self.config.data
-        stop_ids = tuple(processes.on_leader(lambda: origin.remembered(self.directory.path).get("stop_ids", [])))
         sampling = Sampling(temperature=0.7, top_k=40, stop_ids=stop_ids, bidirectional_prompt=data.has_prefix)
         return Sampler(self.engine, self.encoder.for_prompts(data), sampling)
 

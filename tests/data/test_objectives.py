@@ -153,6 +153,8 @@ SHARED = [{"from": role, "value": content} for role, content in TURNS]
         ({"conversations": [SHARED[0], {"from": "model", "value": "yo"}]}, 1),
         ({"messages": [*MESSAGES[:3], {"role": " Assistant ", "content": "4", "weight": "0"}]}, 1),
         ({"messages": None, "prompt": "hi", "completion": "yo"}, 1),
+        ({"messages": "", "prompt": "", "completion": "", "instruction": "hi", "output": "yo"}, 1),
+        ({"conversations": [*SHARED, {"from": "observation", "value": "unused"}]}, 2),
         ({"inputs": "hi", "targets": "yo"}, 1),
         ({"message_1": "hi", "message_2": "yo"}, 1),
         ({"INSTRUCTION": "hi", "RESPONSE": "yo"}, 1),
@@ -174,8 +176,9 @@ def test_an_unknown_record_form_lists_the_known_ones(tmp_path, cache):
 @pytest.mark.parametrize(
     ("role", "advice"), [("llama", "if 'llama' wrote the replies"), ("function_call", "tool_calls")]
 )
-def test_replies_under_another_name_are_not_passed_over(tmp_path, cache, role, advice):
-    records = [{"conversations": SHARED}, {"conversations": [SHARED[0], {"from": role, "value": "yo"}]}]
+@pytest.mark.parametrize("before", [1, 3])
+def test_replies_under_another_name_are_not_passed_over(tmp_path, cache, role, advice, before):
+    records = [{"conversations": SHARED}, {"conversations": [*SHARED[:before], {"from": role, "value": "yo"}]}]
     with pytest.raises(UserError, match=f"line 2: .*{advice}"):
         chats(cache, tmp_path / "a.jsonl", records)
 
@@ -203,6 +206,20 @@ def test_tools_reach_the_template_and_a_call_is_scored():
     turns = [MESSAGES[2], call, {"role": "tool", "content": "four"}, MESSAGES[3]]
     ids, flags = ChatTemplate(tokenizer).encode(*messages_of({"messages": turns, "tools": [{"name": "add"}]}))
     assert (bytes(ids[:4]), np.array(ids)[flags].tolist()) == (b"add;", [*b"add()", 257, *b"4", 257])
+
+
+@pytest.mark.parametrize("content", [None, "let me see"])
+def test_a_template_that_leaves_out_a_call_is_refused(content):
+    tokenizer = loading.load("bytes")
+    tokenizer.options["chat_template"] = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+    call = {"role": "assistant", "content": content, "tool_calls": [{"name": "add"}]}
+    with pytest.raises(BadRecord, match="leaves out tool_calls"):
+        ChatTemplate(tokenizer).encode(*messages_of({"messages": [MESSAGES[2], call]}))
+
+
+def test_an_instruction_that_quotes_a_dialogue_keeps_its_input():
+    (asked, reply), _ = messages_of({"instruction": "Human: a\\n Assistant: b", "input": "who won?", "output": "b"})
+    assert (asked["content"], reply["content"]) == ("Human: a\\n Assistant: b\n\nwho won?", "b")
 
 
 @pytest.fixture

@@ -14,9 +14,12 @@ from jaxllama import prepare, show_batch, train
 from jaxllama.common.errors import UserError
 from jaxllama.data import tokenizing
 from jaxllama.data.objectives import Causal, DocumentMarks
+from jaxllama.data.tokenizers import loading
+from jaxllama.data.tokenizers.byte import ByteTokenizer
 from jaxllama.model.blueprint import Blueprint
 from jaxllama.model.execution import Execution
 from jaxllama.run import show_batch as showing
+from jaxllama.run import training_run
 from tests import support
 from tests.support import assert_same_state, before_each_step, lines
 
@@ -103,3 +106,14 @@ def test_a_large_corpus_is_left_to_the_prepare_command_that_train_prints(small, 
         assert said in capsys.readouterr().out
     monkeypatch.setattr(tokenizing, "fill", lambda *arguments: pytest.fail("it tokenized again"))
     assert train.main(flags) == 0
+
+
+@pytest.mark.parametrize(("end", "is_warned"), [("</s>", False), ("<end>", True)])
+def test_start_up_warns_of_replies_that_never_stop(small, tmp_path, log_text, monkeypatch, end, is_warned):
+    template = "{% for m in messages %}{{ m.content }}" + end + "{% endfor %}"
+    loading.save(ByteTokenizer(b"", {"chat_template": template}), str(tmp_path / "tokenizer"))
+    (path := tmp_path / "chats.jsonl").write_text('{"prompt": "hi", "completion": "yo"}\n')
+    monkeypatch.setattr(training_run, "run_steps", lambda engine, state, *rest: (state, "signal"))
+    chat = {"data__objective": "chat", "data__train": path, "data__split": ""}
+    support.train(small(data__tokenizer=tmp_path / "tokenizer", **chat))
+    assert ("warning: the replies do not end in EOS" in log_text()) == is_warned
