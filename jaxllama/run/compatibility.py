@@ -62,6 +62,14 @@ def differences(saved: Config, now: Config, among: Callable[[str], bool]) -> str
     return "; ".join(f"{key} was {before[key]!r} and is now {after[key]!r}" for key in changed)
 
 
+def _is_shape(key: str) -> bool:
+    return key.startswith("model.") and key not in _FORK_MODEL_KEYS
+
+
+def _is_fixed_in_a_fork(key: str) -> bool:
+    return key in _FORK_FIXED_KEYS or _is_shape(key)
+
+
 def refusal(run_dir: str, step: int, problem: str) -> UserError:
     return UserError(
         f"cannot resume {run_dir}: {problem}. Undo the change, or choose a new run_dir; to carry the training state "
@@ -78,6 +86,12 @@ def check_resume(record: dict[str, Any], now: Config) -> None:
     judged_otherwise = (*_FREE_KEYS, *DATA_KEYS, *_BUDGET_KEYS, _DECAY_END, _SKIPS)
     changes = differences(
         saved, now, lambda key: key not in judged_otherwise and key.split(".")[0] not in _FREE_SECTIONS
+    )
+    weights = f"; to carry the weights over to it, add --config.init_from={now.run_dir}@{record['step']}"
+    require(
+        not differences(saved, now, _is_fixed_in_a_fork),
+        f"cannot resume {now.run_dir}: {changes}. Undo the change, or choose a new run_dir"
+        + ("" if differences(saved, now, _is_shape) else weights),
     )
     if changes:
         raise refusal(now.run_dir, record["step"], changes)
@@ -115,9 +129,7 @@ def _moves_learning_rate(old: Schedule, new: Schedule) -> bool:
 
 def check_fork(record: dict[str, Any], now: Config) -> None:
     saved = schema.from_dict(record["config"])
-    changes = differences(
-        saved, now, lambda key: key in _FORK_FIXED_KEYS or (key.startswith("model.") and key not in _FORK_MODEL_KEYS)
-    )
+    changes = differences(saved, now, _is_fixed_in_a_fork)
     require(
         not changes, f"fork_from={now.fork_from} keeps that run's model and optimizer, but {changes}; undo the change"
     )

@@ -1,5 +1,6 @@
 """A checkpoint loaded to be used and not trained, and its loss on some text."""
 
+import re
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 
 from jaxllama.common import paths
 from jaxllama.common.console import log
-from jaxllama.common.errors import require
+from jaxllama.common.errors import UserError, require
 from jaxllama.data import sources, spans
 from jaxllama.data.catalog import Catalog
 from jaxllama.data.corpus import JoinedCorpus
@@ -82,7 +83,15 @@ def evaluate(
     settings = DataSettings(data, tokenizer=source.tokenizer or "none", text_field=field, add_bos=False)
     tokenizer = encoder_of(source).tokenizer
     catalog = Catalog(list_sources(settings), Encoder.create(settings, tokenizer), paths.user_cache())
-    catalog.prepare()
+    try:
+        catalog.prepare()
+    except UserError as error:
+        if not re.search(r"\bdata\.(objective|text_field|skip_bad_records)", str(error)):
+            raise
+        raise UserError(
+            f"{error}. Those keys are `train`'s, which scores any data that it reads as data.valid; `evaluate` takes "
+            f"only plain text, and records with a field {field!r}"
+        ) from error
     chosen = []
     for entry in entries:
         corpus, whole = catalog.open(entry.path), [Fraction(1)]

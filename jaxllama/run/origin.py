@@ -47,8 +47,11 @@ class Origin:
 def describe(name: str, step: int | None = None) -> Origin:
     """`name` is RUN_DIR or RUN_DIR@STEP, a Hugging Face folder or hub name, or an Open-Llama `.pt`."""
     path = paths.absolute(name)
-    if step is None and (named := re.fullmatch(r"(.+)@([0-9]+)", name)) and not paths.exists(path):
+    if (named := re.fullmatch(r"(.+)@([0-9]+)", name)) and not paths.exists(path):
+        require(step in (None, int(named[2])), f"{name} names one step, and {step} is asked for too; give only one")
         return describe(named[1], int(named[2]))
+    if (inside := re.fullmatch(r"(.+)/checkpoints/([0-9]+)", path)) and paths.exists(f"{path}/weights"):
+        raise UserError(f"{name} is one step of a run, and needs the rest of it; name it as {inside[1]}@{inside[2]}")
     is_run = any(paths.exists(f"{path}/{entry}") for entry in ("checkpoints", "status.json"))
     if is_run and not os.path.exists(f"{path}/tokenizer_config.json"):  # other trainers have `checkpoints` too
         return _describe_run(path, step)

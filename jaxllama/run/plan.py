@@ -168,5 +168,8 @@ def _as_text(plan: dict[str, Any]) -> str:
         flags = " ".join(f"--config.{key}={value}" for key, value in plan["suggestion"].items())
         lines.append(f"does not fit: {need}. By the estimate, this does:\n  {flags}")
     else:
-        lines.append(f"does not fit: {need}, and no mesh, remat policy or microbatch helps enough; use more devices")
+        lines.append(
+            f"does not fit: {need}, and no mesh, remat policy or microbatch helps enough; use more devices"
+            + ", or a power of two of them, over which the state can be split" * (plan["devices"].bit_count() > 1)
+        )
     return "\n".join(lines)

@@ -90,7 +90,6 @@ def test_what_a_killed_save_or_deletion_left_is_cleared(crashed, small):
     [
         ("seed", 0, 1),
         ("model.rope_theta", 10000.0, 500.0),
-        ("model.num_layers", 2, 3),
         ("data.seq_len", 16, 32),
         ("data.split", "90,10,0", "80,20,0"),
         ("data.add_eos", True, False),
@@ -106,6 +105,15 @@ def test_a_change_that_would_alter_the_run_is_refused_with_both_values(crashed, 
     ):
         train(small(**{key: now}))
     assert snapshot(crashed / "checkpoints") == before
+
+
+@pytest.mark.parametrize(
+    ("key", "was", "now", "ending"),
+    [("model.num_layers", 2, 3, "choose a new run_dir"), ("optimizer.name", "adamw", "muon", "init_from=.*@6")],
+)
+def test_a_fork_is_not_advised_where_it_would_be_refused_too(crashed, small, key, was, now, ending):
+    with pytest.raises(UserError, match=re.escape(f"{key} was {was!r} and is now {now!r}") + f".*{ending}$"):
+        train(small(**{key: now}))
 
 
 def test_other_text_at_the_same_path_is_refused(small, tmp_path):

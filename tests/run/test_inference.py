@@ -20,7 +20,7 @@ from jaxllama.data.tokenizers.byte import ByteTokenizer
 from jaxllama.model import sampling
 from jaxllama.model.blueprint import Blueprint
 from jaxllama.model.execution import Execution
-from jaxllama.run import inference
+from jaxllama.run import inference, origin
 from jaxllama.run.export import export
 from jaxllama.run.loaded_model import LoadedModel
 from jaxllama.training import samples
@@ -163,3 +163,17 @@ def test_evaluate_takes_the_runs_seq_len_and_not_the_context_of_its_base(tuned, 
     monkeypatch.setattr(inference, "load", load)
     with pytest.raises(UserError, match=r"^16 of 2048$"):
         inference.evaluate(tuned[0], str(corpus))
+
+
+def test_evaluate_says_that_the_keys_in_a_readers_advice_are_not_its_own(unbroken, tmp_path):
+    (path := tmp_path / "chats.jsonl").write_text('{"prompt": "hi", "completion": "yo"}\n')
+    with pytest.raises(UserError, match=r"chats\.jsonl, line 1.* as data\.valid; `evaluate` takes only"):
+        inference.evaluate(str(unbroken), str(path))
+
+
+def test_a_step_that_is_named_wrongly_gets_the_right_spelling(unbroken):
+    with pytest.raises(UserError, match=f"name it as {unbroken}@4$"):
+        origin.describe(f"{unbroken}/checkpoints/4/")
+    with pytest.raises(UserError, match="give only one"):
+        origin.describe(f"{unbroken}@4", 6)
+    assert origin.describe(f"{unbroken}@4", 4).record["step"] == 4

@@ -92,7 +92,9 @@ def test_what_is_suggested_fits(preset, target, changes, log_text):
 
 def test_a_hopeless_run_is_told_to_use_more_devices(log_text):
     assert plan("65b", "h100-1").items() >= {"fits": False, "suggestion": None}.items()
-    assert "use more devices" in log_text()
+    assert log_text().endswith("use more devices\n")
+    assert plan("7b", "h100-7")["suggestion"] is None
+    assert "or a power of two of them" in log_text()
 
 
 def test_epochs_are_given_once_the_data_is_prepared_and_nothing_is_prepared_for_them(small, tmp_path):
