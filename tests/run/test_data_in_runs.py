@@ -29,7 +29,7 @@ def model_of(config, step):
     return Blueprint(dataclasses.replace(config.model, vocab_size=258), Execution()).assemble(weights)
 
 
-@pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.parametrize("devices", [1, pytest.param(8, marks=pytest.mark.slow)])
 def test_each_group_is_scored_once_per_token_without_altering_training(small, corpus, unbroken, tmp_path, devices):
     texts = {"web": ["naïve 你好", "x" * 150], "code": ["if x:\n  y"], "last": ["the end"]}
     files = {name: support.write_jsonl(tmp_path / f"{name}.jsonl", group) for name, group in texts.items()}

@@ -275,6 +275,7 @@ def test_a_lost_config_file_and_a_vanished_step_do_not_block_a_resume(crashed, s
     assert "step 6 was saved, but is no longer in" in log_text()
 
 
+@pytest.mark.slow
 def test_the_loss_scale_survives_a_resume_and_a_fork_may_set_a_new_one(small):
     settings = {"train__dtype": "float16", "train__loss_scale": f"{2**22} 2 2", "train__steps": 12, "eval__batches": 0}
     whole = train(small("whole", **settings))

@@ -41,6 +41,7 @@ def test_7b_lora_trains_the_published_number_of_parameters():
     )
 
 
+@pytest.mark.slow
 def test_lora_on_a_mesh_resumes_saves_only_adapters_and_exports_for_peft(small, base, tmp_path, log_text, request):
     lora = {"init_from": base, "lora__rank": 4, "lora__dropout": 0.1, "lora__targets": "q,k,v,o,gate,up,down"}
     alone = support.train(small("alone", **lora))

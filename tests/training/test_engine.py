@@ -64,6 +64,7 @@ def test_four_microbatches_match_one():
     assert three_steps(microbatch_size=4) == pytest.approx(three_steps(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_batch_that_divides_nothing_matches_too_with_a_tied_head_and_remat():
     model = {"tie_embeddings": True, "vocab_size": 104}
     assert three_steps((2, 2, 2), 11, 2, remat="full", **model) == pytest.approx(
@@ -160,6 +161,7 @@ def prefix_row(number):
     ],
     ids=["alibi-stable-muon", "dropout-8bit"],
 )
+@pytest.mark.slow
 def test_options_with_a_prefix_and_a_ramp_give_the_same_when_sharded_and_accumulated(options):
     results = []
     for engine in (engine_with((1, 1, 1), **options), engine_with((2, 2, 2), train__microbatch_size=1, **options)):

@@ -180,6 +180,7 @@ def test_stages_hand_on_activations_and_keep_their_weights():
         assert math.prod(weight.sharding.shard_shape(weight.shape)) * (1 if "final" in name else 2) == weight.size
 
 
+@pytest.mark.slow
 def test_a_pipeline_sums_many_microbatches_as_exactly_as_accumulation():
     def gradient(engine):
         batch = Loader(lambda number: ROWS["causal"](14), engine.layout.batch, engine.batch_shape).batch(0, 400)
