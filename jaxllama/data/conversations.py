@@ -131,7 +131,7 @@ def messages_of(record: dict[str, Any]) -> tuple[list[Message], Any]:
     """The turns up to the last reply, which is none if there is no reply, and the definitions of any tools."""
     forms = _forms(record)
     # A CSV file has no nulls, so there an unused column is empty.
-    form = max(forms, key=lambda form: [_has_none_of(record, form, blanks) for blanks in ((None, ""), (None,))])
+    form = max(forms, key=lambda form: [_has_none_of(record, form, blanks) for blanks in ((None, "", []), (None,))])
     extras = {name: record[spelling] for name, spelling in _extras(record).items() if record[spelling]}
     history = extras.get("history", [])
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):

@@ -153,7 +153,7 @@ SHARED = [{"from": role, "value": content} for role, content in TURNS]
         ({"conversations": [SHARED[0], {"from": "model", "value": "yo"}]}, 1),
         ({"messages": [*MESSAGES[:3], {"role": " Assistant ", "content": "4", "weight": "0"}]}, 1),
         ({"messages": None, "prompt": "hi", "completion": "yo"}, 1),
-        ({"messages": "", "prompt": "", "completion": "", "instruction": "hi", "output": "yo"}, 1),
+        ({"messages": [], "prompt": "", "completion": "", "instruction": "hi", "output": "yo"}, 1),
         ({"conversations": [*SHARED, {"from": "observation", "value": "unused"}]}, 2),
         ({"inputs": "hi", "targets": "yo"}, 1),
         ({"message_1": "hi", "message_2": "yo"}, 1),
