@@ -24,11 +24,23 @@ def test_help_and_config_errors_do_not_wait_for_jax():
     assert (done.stdout, done.stderr) == ("2 False\n", "error: there is no config key 'sed'; did you mean seed?\n")
 
 
-def test_what_a_native_library_prints_does_not_spoil_the_json():
-    action = "lambda: {'written': os.write(1, b'NCCL version\\n')}"
-    script = f"import os; from jaxllama.common import command; command.run({action}, as_json=True)"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=support.ROOT)
-    assert (done.stdout, done.stderr) == ('{"written": 13}\n', "NCCL version\n")
+def run_action(action, as_json, stdout=subprocess.PIPE):
+    script = f"import os; from jaxllama.common import command, console; exit(command.run({action}, as_json={as_json}))"
+    command = [sys.executable, "-u", "-c", script]
+    return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, text=True, cwd=support.ROOT)
+
+
+@pytest.mark.parametrize(("as_json", "streams"), [(True, ('{"n": 5}\n', "NCCL\n")), (False, ("NCCL\n", ""))])
+def test_what_libraries_and_children_print_leaves_standard_output_only_for_json(as_json, streams):
+    done = run_action("lambda: {'n': os.write(1, b'NCCL\\n')}", as_json)
+    assert (done.stdout, done.stderr) == streams
+
+
+def test_a_log_that_nobody_reads_does_not_change_the_exit_status():
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert run_action("lambda: console.log.info('step 1')", False, writer).returncode == 0
+    os.close(writer)
 
 
 def test_a_preset_without_data_stops_and_says_so(capsys):

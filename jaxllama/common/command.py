@@ -37,6 +37,8 @@ def add_checkpoint_flags(
 def run(action: Callable[[], Any], *, as_json: bool = False) -> int:
     """Runs a command's body and returns its exit status. With `as_json`, only its result goes to standard output."""
     noise.claim_standard_output()
+    if as_json:
+        noise.divert_native_output()
     log_to(sys.stderr if as_json else sys.stdout)
     # Read by the C++ libraries as they load. Errors still show.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

@@ -1,6 +1,7 @@
 """Keeps what libraries print out of the log and the results."""
 
 import functools
+import io
 import logging
 import os
 import sys
@@ -38,13 +39,18 @@ def hide_abandoned_work() -> None:
 
 
 def claim_standard_output() -> None:
-    """Native libraries such as NCCL print there too, which would spoil `--json`. They get standard error."""
+    """Gives Python a descriptor of its own, so that what native libraries print can be sent elsewhere."""
     global _is_claimed
     if (shared := sys.__stdout__) and sys.stdout is shared and sys.stderr:
         shared.flush()
-        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=shared.encoding, errors=shared.errors)
-        os.dup2(2, 1)
+        sys.stdout = io.TextIOWrapper(io.FileIO(os.dup(1), "w"), shared.encoding, shared.errors, write_through=True)
         _is_claimed = True
+
+
+def divert_native_output() -> None:
+    """To standard error. NCCL prints its version, for one."""
+    if _is_claimed:
+        os.dup2(2, 1)
 
 
 def hide_gloo() -> None:
