@@ -20,6 +20,14 @@ _OPEN, _CLOSE, _GUARD = "\ufdd0", "\ufdd1", "\ufdd2"
 _TODAY = datetime.date(2024, 7, 26)
 
 
+def _has_call_outside_content(turn: Message) -> bool:
+    """Some datasets spell a call in the content too, and a template may then leave `tool_calls` out."""
+    try:
+        return any(call.get("function", call)["name"] not in turn["content"] for call in turn.get("tool_calls", ()))
+    except (AttributeError, KeyError, TypeError):  # its form is the template's business
+        return True
+
+
 class ChatTemplate:
     """A special token that the template writes is that token, and one that a message spells is text.
 
@@ -81,7 +89,7 @@ class ChatTemplate:
         """The ids, and which are targets: all that the template adds for a reply, its end mark included."""
         messages, tools = self._guarded([messages, tools])
         text = self._render(messages, tools)
-        if any(turn.get("tool_calls") for turn in messages) and self._ignores_calls(messages, tools, text):
+        if any(map(_has_call_outside_content, messages)) and self._ignores_calls(messages, tools, text):
             raise BadRecord("the tokenizer's chat template leaves out tool_calls; give it a template that writes them")
         encoding = self._backend.encode(text, add_special_tokens=False)
         ends = np.array([end for _, end in encoding.offsets])

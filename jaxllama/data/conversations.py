@@ -1,6 +1,5 @@
 """Finds the conversation in a record, in any of the forms that instruction datasets use."""
 
-import itertools
 import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -65,9 +64,11 @@ def _prompt_and_completion(prompt: Any, completion: Any) -> list[Message]:
 
 def _alpaca(instruction: Any, output: Any, *contexts: Any) -> list[Message]:
     instruction, output = as_text("instruction", instruction), as_text("output", output)
-    inputs = [as_text("input", text) for text in contexts]
-    if "".join(inputs).strip() or not (instruction.lstrip().startswith("Human:") and "Assistant:" in instruction):
-        return _exchange("\n\n".join(filter(None, [instruction, *inputs])), output)
+    has_input = any(isinstance(text, str) and text.strip() for text in contexts)
+    if has_input or not (instruction.lstrip().startswith("Human:") and "Assistant:" in instruction):
+        return _exchange(
+            "\n\n".join(filter(None, [instruction, *(as_text("input", text) for text in contexts)])), output
+        )
     # BELLE's dialogues: the turns so far are the instruction, with a literal backslash-n between them.
     _, *parts = re.split("(Human|Assistant):", (instruction + output).replace("\\n", ""))
     roles = {"Human": "user", "Assistant": "assistant"}
@@ -123,15 +124,14 @@ def fields(present: Collection[str]) -> list[str]:
     return [*dict.fromkeys(names), *_extras(present).values()]
 
 
-def _has_none_of(record: dict[str, Any], form: _Form, blanks: tuple[Any, ...]) -> bool:
-    return all(record[name] not in blanks for name in form.required)
+def _fullness(values: list[Any]) -> tuple[bool, bool]:
+    """An unused column of a merged dataset is null, or in a CSV file empty."""
+    return None not in values, "" not in values and [] not in values
 
 
 def messages_of(record: dict[str, Any]) -> tuple[list[Message], Any]:
     """The turns up to the last reply, which is none if there is no reply, and the definitions of any tools."""
-    forms = _forms(record)
-    # A CSV file has no nulls, so there an unused column is empty.
-    form = max(forms, key=lambda form: [_has_none_of(record, form, blanks) for blanks in ((None, "", []), (None,))])
+    form = max(_forms(record), key=lambda form: _fullness([record[name] for name in form.required]))
     extras = {name: record[spelling] for name, spelling in _extras(record).items() if record[spelling]}
     history = extras.get("history", [])
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -141,8 +141,10 @@ def messages_of(record: dict[str, Any]) -> tuple[list[Message], Any]:
     if system and turns and (turns[0]["role"], turns[0]["content"].strip()) == ("system", system[0]["content"].strip()):
         turns = turns[1:]
     messages = [*system, *(turn for pair in history for turn in _plain(*pair)), *turns]
-    unanswered = itertools.takewhile(lambda role: role != "assistant", (turn["role"] for turn in reversed(messages)))
-    if unknown := sorted(set(unanswered) - _NOT_REPLIES):
+    roles = [turn["role"] for turn in messages]
+    # What comes straight after the assistant's last turn is no reply, whatever it is called.
+    start = max((index + 2 for index, role in enumerate(roles) if role == "assistant"), default=0)
+    if unknown := sorted(set(roles[start:]) - _NOT_REPLIES):
         raise BadRecord(f"its last turns would be left out; if {listed(unknown)} wrote the replies, rename that role")
     replies = [index for index, turn in enumerate(messages) if is_scored(turn)]
     return messages[: replies[-1] + 1] if replies else [], extras.get("tools")

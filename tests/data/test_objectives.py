@@ -154,7 +154,8 @@ SHARED = [{"from": role, "value": content} for role, content in TURNS]
         ({"messages": [*MESSAGES[:3], {"role": " Assistant ", "content": "4", "weight": "0"}]}, 1),
         ({"messages": None, "prompt": "hi", "completion": "yo"}, 1),
         ({"messages": [], "prompt": "", "completion": "", "instruction": "hi", "output": "yo"}, 1),
-        ({"conversations": [*SHARED, {"from": "observation", "value": "unused"}]}, 2),
+        ({"conversations": [*SHARED, {"from": "function_response", "value": "unused"}]}, 2),
+        ({"instruction": "Human: hi\\nAssistant:", "input": float("nan"), "output": "yo"}, 1),
         ({"inputs": "hi", "targets": "yo"}, 1),
         ({"message_1": "hi", "message_2": "yo"}, 1),
         ({"INSTRUCTION": "hi", "RESPONSE": "yo"}, 1),
@@ -208,12 +209,12 @@ def test_tools_reach_the_template_and_a_call_is_scored():
     assert (bytes(ids[:4]), np.array(ids)[flags].tolist()) == (b"add;", [*b"add()", 257, *b"4", 257])
 
 
-@pytest.mark.parametrize("content", [None, "let me see"])
-def test_a_template_that_leaves_out_a_call_is_refused(content):
+@pytest.mark.parametrize(("content", "refused"), [(None, True), ("let me see", True), ("<call>add</call>", False)])
+def test_a_template_that_loses_a_call_is_refused(content, refused):
     tokenizer = loading.load("bytes")
     tokenizer.options["chat_template"] = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
-    call = {"role": "assistant", "content": content, "tool_calls": [{"name": "add"}]}
-    with pytest.raises(BadRecord, match="leaves out tool_calls"):
+    call = {"role": "assistant", "content": content, "tool_calls": [{"function": {"name": "add"}}]}
+    with pytest.raises(BadRecord, match="leaves out tool_calls") if refused else contextlib.nullcontext():
         ChatTemplate(tokenizer).encode(*messages_of({"messages": [MESSAGES[2], call]}))
 
 
