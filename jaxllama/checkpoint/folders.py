@@ -34,7 +34,7 @@ def seal(record: dict[str, Any]) -> dict[str, Any]:
 
 def check_can_hold_checkpoints(run_dir: str) -> None:
     """Orbax and fsspec take parts of a path for a pattern or a URL. They then lose a save, or delete another run's."""
-    found = re.search(r"\[[^/]+\]|\\" + "|[*?#]" * paths.is_remote(run_dir), run_dir)
+    found = re.search(r"\[[^/]+\]|\\|\*\*" + "|[*?#]" * paths.is_remote(run_dir), run_dir)
     require(
         not found,
         f"run_dir={run_dir} has {found and found[0]} in its path, where saves could not be read again; "
@@ -101,7 +101,7 @@ class StepFolders:
         with tolerated("old checkpoints could not be deleted"):
             for step in self.steps()[: -settings.keep or 0]:
                 if not settings.is_milestone(step) and not self._was_milestone(step):
-                    self._delete(step)
+                    self.delete(step)
 
     def _was_milestone(self, step: int) -> bool:
         """A relaunch with another `keep_every_steps` must not delete what the run meant to keep."""
@@ -110,7 +110,7 @@ class StepFolders:
         except Damaged:
             return True  # damage is never deleted
 
-    def _delete(self, step: int) -> None:
+    def delete(self, step: int) -> None:
         """The step stops being listed first, so a kill half way does not leave what looks like damage."""
         doomed = self.path(step)
         if paths.is_remote(doomed):

@@ -6,7 +6,6 @@ from jaxllama.checkpoint import arrays
 from jaxllama.checkpoint.folders import Damaged, StepFolders
 from jaxllama.checkpoint.settings import CheckpointSettings
 from jaxllama.checkpoint.writer import Writer
-from jaxllama.common import paths
 from jaxllama.common.errors import UserError
 from jaxllama.model.blueprint import Weights
 from jaxllama.parallel import processes
@@ -21,7 +20,7 @@ def save(run_dir: str, frozen: Weights) -> None:
     if frozen:
         folders = base_folders(run_dir)
         processes.on_leader(folders.remove_unfinished)
-        processes.on_leader(lambda: paths.remove(folders.path(0)))
+        processes.on_leader(lambda: folders.delete(0) if 0 in folders.steps() else None)
         writer = Writer(folders, CheckpointSettings(), on_saved=lambda step: None)
         writer.save(0, {"frozen": frozen}, {})
         writer.wait()

@@ -21,15 +21,21 @@ def check_run_dir(run_dir: str) -> None:
 
 
 def check_tokenizer(run_dir: str, tokenizer: Tokenizer) -> None:
-    name = f"tokenizer/{tokenizer.file_name}"
-    if tokenizer.file_name and paths.exists(f"{run_dir}/{name}") and not loading.is_saved(f"{run_dir}/tokenizer"):
-        _refuse(run_dir, [] if paths.read_bytes(f"{run_dir}/{name}") == tokenizer.definition else [name])
+    """The user's folder may be the run's too, if its files stay as they are and it still loads as it did."""
+    if not loading.is_the_users(folder := f"{run_dir}/tokenizer"):
+        return
+    if tokenizer.file_name and paths.exists(path := f"{folder}/{tokenizer.file_name}"):
+        is_same = paths.read_bytes(path) == tokenizer.definition
+    else:
+        is_same = loading.load(folder).fingerprint == tokenizer.fingerprint
+    _refuse(run_dir, [] if is_same else ["tokenizer/"])
 
 
 def check_base(run_dir: str) -> None:
     """For a LoRA run with no checkpoint yet. `base` is a likely name for the very model that it starts from."""
     folders = base_folders(run_dir)
-    ours = folders.unfinished() + ["0"] * paths.exists(f"{folders.path(0)}/frozen")
+    ours = [name for name in folders.unfinished() if name.partition(".")[0] == "0"]
+    ours += ["0"] * paths.exists(f"{folders.path(0)}/frozen")
     _refuse(run_dir, [f"base/{name}" for name in paths.names_in(folders.root) if name not in ours])
 
 

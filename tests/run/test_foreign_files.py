@@ -8,7 +8,7 @@ import pytest
 from jaxllama.common import paths
 from jaxllama.common.errors import UserError
 from jaxllama.data.tokenizers import loading
-from jaxllama.run import foreign_files
+from jaxllama.run import foreign_files, inputs
 from tests.support import snapshot, status, train
 
 
@@ -33,6 +33,11 @@ def test_another_trainers_steps_in_a_bucket_are_not_taken_for_unfinished_saves()
         foreign_files.check_run_dir(run_dir)
     paths.write_json(f"{run_dir}/status.json", {"state": "running", "step": 999, "reason": ""})
     foreign_files.check_run_dir(run_dir)
+    paths.write_bytes(f"{run_dir}/base/0/_CHECKPOINT_METADATA", b"")
+    foreign_files.check_base(run_dir)
+    paths.write_bytes(f"{run_dir}/base/1000/model.pt", b"weights")
+    with pytest.raises(UserError, match="already has base/1000,"):
+        foreign_files.check_base(run_dir)
 
 
 def test_a_lora_run_keeps_the_model_that_it_starts_from(small, run, base):
@@ -43,20 +48,32 @@ def test_a_lora_run_keeps_the_model_that_it_starts_from(small, run, base):
 
 
 def test_a_lora_run_replaces_the_base_that_a_killed_launch_left(small, run, base):
-    for left in ("0/frozen", "0.orbax-checkpoint-tmp/frozen"):
+    for left in ("0/frozen", "0.orbax-checkpoint-tmp/frozen", "0.deleting/x"):
         (run / "base" / left).mkdir(parents=True)
     train(small(init_from=base, lora__rank=2, train__steps=1, eval__batches=0, optimizer__warmup=0))
     assert (status(run)["state"], paths.names_in(f"{run}/base")) == ("finished", ["0"])
 
 
-def test_a_tokenizer_in_the_folder_may_be_used_but_not_replaced(small, run, tmp_path):
+def test_a_tokenizer_in_the_folder_may_be_used_but_not_replaced(small, run, tmp_path, monkeypatch):
     tokenizer = loading.load("bytes").to_hugging_face()
     (run / "tokenizer").mkdir()
     tokenizer.save(str(own := run / "tokenizer" / "tokenizer.json"))
     tokenizer.add_tokens(["llama"])
     tokenizer.save(str(other := tmp_path / "tokenizer.json"))
     before = own.read_bytes()
-    with pytest.raises(UserError, match=r"already has tokenizer/tokenizer\.json"):
-        train(small(data__tokenizer=other, data__add_eos=False))
-    train(small(data__tokenizer=own, data__add_eos=False, train__steps=1))
-    assert own.read_bytes() == before
+    monkeypatch.setattr(inputs, "open_datasets", lambda *arguments: 1 / 0)  # a launch that fails after that choice
+    for _ in range(2):
+        for refused in (other, "bytes"):
+            with pytest.raises(UserError, match="already has tokenizer/"):
+                train(small(data__tokenizer=refused, data__add_eos=False))
+        with pytest.raises(ZeroDivisionError):
+            train(small(data__tokenizer=own, data__add_eos=False))
+    assert own.read_bytes() == loading.load(str(own.parent)).definition == before
+
+
+def test_a_runs_own_tokenizer_may_change_until_it_has_saved(small, monkeypatch):
+    monkeypatch.setattr(inputs, "open_datasets", lambda *arguments: 1 / 0)
+    for pieces in (300, 290):
+        with pytest.raises(ZeroDivisionError):
+            train(config := small(data__tokenizer=f"train:{pieces}"))
+        assert loading.restore(f"{config.run_dir}/tokenizer").vocab_size == pieces

@@ -13,7 +13,7 @@ from jaxllama.run import directory
 from tests.support import ROOT, assert_same_state, saved_steps, status, train
 
 
-@pytest.mark.parametrize("name", ["lr[1e-3]", "a[1]/run", "a\\b"])
+@pytest.mark.parametrize("name", ["lr[1e-3]", "a[1]/run", "a**b", "a\\b"])
 def test_such_a_folder_is_refused_before_it_is_made(small, tmp_path, name):
     with pytest.raises(UserError, match=r"in its path, where saves could not be read again; choose another name"):
         train(small(name))

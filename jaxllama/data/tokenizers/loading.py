@@ -128,10 +128,18 @@ def _options(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def save(tokenizer: Tokenizer, folder: str) -> None:
+    record: dict[str, Any] = {"kind": tokenizer.kind, "options": tokenizer.options}
+    record |= {"fingerprint": tokenizer.fingerprint, **({"found_here": True} if is_the_users(folder) else {})}
     if tokenizer.file_name:
         paths.write_bytes(f"{folder}/{tokenizer.file_name}", tokenizer.definition)
-    record = {"kind": tokenizer.kind, "options": tokenizer.options, "fingerprint": tokenizer.fingerprint}
     paths.write_json(f"{folder}/{_RECORD}", formats.stamp("tokenizer", record))
+
+
+def is_the_users(folder: str) -> bool:
+    """Whether the folder had a tokenizer before one was saved there."""
+    if is_saved(folder):
+        return "found_here" in paths.read_json(f"{folder}/{_RECORD}")
+    return not {"tokenizer.json", "tokenizer.model", "vocab.json"}.isdisjoint(paths.names_in(folder))
 
 
 def is_saved(folder: str) -> bool:
