@@ -28,11 +28,12 @@ def _files(path: str, group: str) -> dict[str, Any]:
 
 def missing(path: str, groups: Mapping[str, Iterable[str]]) -> list[str]:
     """The arrays that a checkpoint's index does not have."""
-    lookups: dict[str, Any] = {}
+    absent = []
     for group, names in groups.items():
-        files = tensorstore.KvStore.open(_files(path, group)).result()
-        lookups |= {f"{group}/{name}": files.read(f"{name}/zarr.json") for name in names}
-    return [name for name, lookup in lookups.items() if lookup.result().state == "missing"]
+        # One listing, because a lookup for each array would ask the storage for the manifest again and again.
+        keys = set(tensorstore.KvStore.open(_files(path, group)).result().list().result())
+        absent += [f"{group}/{name}" for name in names if f"{name}/zarr.json".encode() not in keys]
+    return absent
 
 
 class StoredArray:

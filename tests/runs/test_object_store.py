@@ -1,6 +1,7 @@
 """A gs:// run directory, against an emulator on loopback."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -89,3 +90,20 @@ def test_a_damaged_step_in_a_bucket_is_set_aside_and_saved_again(launcher, bucke
     run = download(bucket, tmp_path / "after", "50%20")
     assert support.saved_steps(run) == [2, 4, 6, 8]
     support.assert_same_state(run, unbroken, 8)
+
+
+def test_the_index_of_a_save_in_a_bucket_is_read_the_same_every_time(bucket):
+    """The emulator sends no generation with a file, so a second, conditional read of a manifest fails."""
+    program = """
+import tensorstore
+from jaxllama.checkpoint import slices
+
+names = [str(number) for number in range(40)]
+with tensorstore.Transaction(atomic=True) as transaction:
+    files = tensorstore.KvStore.open("gs://runs/1/weights/|ocdbt:").result().with_transaction(transaction)
+    for name in names:
+        files[f"{name}/zarr.json"] = b"{}"
+for _ in range(50):
+    assert slices.missing("gs://runs/1", {"weights": [*names, "a"], "empty": ["b"]}) == ["weights/a", "empty/b"]
+"""
+    subprocess.run([sys.executable, "-c", program], env=os.environ | bucket, check=True)
