@@ -137,7 +137,11 @@ def compiled():
     wanted = next(line.partition(";")[0] for line in importlib.metadata.requires("jax") if line.startswith("libtpu"))
     folder = Path(sys.prefix, f"libtpu-for-jax-{importlib.metadata.version('jax')}")
     if not (folder / "libtpu").exists():
-        subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, wanted], check=True)
+        install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, wanted]
+        done = subprocess.run(install, capture_output=True, text=True)
+        if "(from versions: none)" in done.stderr:  # a version that does not exist still fails
+            pytest.skip("the package index offers no libtpu, so nothing was compiled for a TPU")
+        assert done.returncode == 0, done.stderr
 
     def compiled(*flags):
         arguments = [sys.executable, "-m", "jaxllama.plan", "--config=125m", *NO_DATA, "--compile", "--json", *flags]
