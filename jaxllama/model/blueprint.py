@@ -39,7 +39,9 @@ class Blueprint:
             name: WeightSpec(param.shape, ("layers",) * name.startswith("blocks.") + param.axes, param.role)
             for name, param in _named_params(abstract).items()
         }
-        self.trained = [name for name, spec in self.specs.items() if spec.role == "adapter" or not execution.lora.rank]
+        self.trained = {
+            name: spec for name, spec in self.specs.items() if spec.role == "adapter" or not execution.lora.rank
+        }
         self._graph, state = nnx.split(abstract)
         self._params = list(nnx.to_flat_state(state))
 

@@ -70,11 +70,17 @@ def _is_fixed_in_a_fork(key: str) -> bool:
     return key in _FORK_FIXED_KEYS or _is_shape(key)
 
 
-def refusal(run_dir: str, step: int, problem: str) -> UserError:
-    return UserError(
-        f"cannot resume {run_dir}: {problem}. Undo the change, or choose a new run_dir; to carry the training state "
-        f"over to it, add --config.fork_from={run_dir}@{step}"
-    )
+def refusal(run_dir: str, step: int, problem: str, key: str | None = "fork_from") -> UserError:
+    """`key` is the one with which a new run could go on from this one, if there is any."""
+    kept = "training state" if key == "fork_from" else "weights"
+    advice = f"; to carry the {kept} over to it, add --config.{key}={run_dir}@{step}" if key else ""
+    return UserError(f"cannot resume {run_dir}: {problem}. Undo the change, or choose a new run_dir{advice}")
+
+
+def _key_to_go_on_with(saved: Config, now: Config) -> str | None:
+    if differences(saved, now, _is_shape):
+        return None
+    return "init_from" if differences(saved, now, _is_fixed_in_a_fork) else "fork_from"
 
 
 def schedule_of(config: Config, origin: Position) -> Schedule:
@@ -87,14 +93,8 @@ def check_resume(record: dict[str, Any], now: Config) -> None:
     changes = differences(
         saved, now, lambda key: key not in judged_otherwise and key.split(".")[0] not in _FREE_SECTIONS
     )
-    weights = f"; to carry the weights over to it, add --config.init_from={now.run_dir}@{record['step']}"
-    require(
-        not differences(saved, now, _is_fixed_in_a_fork),
-        f"cannot resume {now.run_dir}: {changes}. Undo the change, or choose a new run_dir"
-        + ("" if differences(saved, now, _is_shape) else weights),
-    )
     if changes:
-        raise refusal(now.run_dir, record["step"], changes)
+        raise refusal(now.run_dir, record["step"], changes, _key_to_go_on_with(saved, now))
 
     _check_skips(saved, now, record["step"])
 

@@ -139,7 +139,7 @@ def _write_adapter(source: Origin, folder: str, dtype: str, check_logits: bool) 
     paths.write_json(f"{folder}/adapter_config.json", adapter_config.to_peft(config.lora, source.base))
     log.info(f"the adapter belongs on {source.base}")
     blueprint = Blueprint(config.model, Execution(lora=config.lora))
-    _write_checked(source, folder, "adapter_model", {name: blueprint.specs[name] for name in blueprint.trained}, dtype)
+    _write_checked(source, folder, "adapter_model", blueprint.trained, dtype)
 
     def load() -> Any:
         specs = {name: spec for name, spec in blueprint.specs.items() if name not in blueprint.trained}

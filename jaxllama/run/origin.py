@@ -12,6 +12,7 @@ from jaxllama.common import formats, hub, paths
 from jaxllama.common.errors import UserError, require
 from jaxllama.config import schema
 from jaxllama.config.schema import Config
+from jaxllama.data.tokenizers import loading
 from jaxllama.hf import config_json
 from jaxllama.model.settings import ROPE_KEYS
 
@@ -76,7 +77,7 @@ def describe(name: str, step: int | None = None) -> Origin:
 
 def _describe_folder(folder: str, name: str) -> Origin:
     stored = paths.read_json(f"{folder}/config.json")
-    has_tokenizer = {"tokenizer.json", "tokenizer.model", "vocab.json"} & set(os.listdir(folder))
+    has_tokenizer = loading.is_among(os.listdir(folder))
     generation = paths.read_json(other) if os.path.exists(other := f"{folder}/generation_config.json") else {}
     stop_ids = generation.get("eos_token_id", stored.get("eos_token_id"))
     return Origin(

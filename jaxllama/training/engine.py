@@ -96,7 +96,7 @@ class Engine(Runner):
         )
         self._batch_size, self._seed = train.batch_size, np.uint32(seed)
         self.offloaded = optimizer.offload
-        trained = {name: self.blueprint.specs[name] for name in self.blueprint.trained}
+        trained = self.blueprint.trained
         adam8bit = FusedAdam8bit.create(optimizer, trained, layout)
         self.kernels = dataclasses.replace(
             self.kernels, fp8=train.fp8, optimizer=optimizer.name, has_whole_blocks=bool(adam8bit.shardings)
@@ -209,8 +209,7 @@ class Engine(Runner):
             )
         if self.kernels.fp8 and not chips.has_fp8(self.layout.device):
             yield f"{self.layout.device.device_kind} only imitates train.fp8, more slowly than bfloat16; turn it off"
-        trained = {name: self.blueprint.specs[name] for name in self.blueprint.trained}
-        if (specialist := OPTIMIZERS[self.kernels.optimizer]) and not specialist.takes(trained):
+        if (specialist := OPTIMIZERS[self.kernels.optimizer]) and not specialist.takes(self.blueprint.trained):
             yield f"optimizer.name={self.kernels.optimizer} is for large matrices, and none is trained; this is adamw"
         if (padding := 1 - self._batch_size / math.prod(self.batch_shape)) > 0.1:
             yield (

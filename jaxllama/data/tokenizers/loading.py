@@ -139,7 +139,11 @@ def is_the_users(folder: str) -> bool:
     """Whether the folder had a tokenizer before one was saved there."""
     if is_saved(folder):
         return "found_here" in paths.read_json(f"{folder}/{_RECORD}")
-    return not {"tokenizer.json", "tokenizer.model", "vocab.json"}.isdisjoint(paths.names_in(folder))
+    return is_among(paths.names_in(folder))
+
+
+def is_among(file_names: list[str]) -> bool:
+    return not {"tokenizer.json", "tokenizer.model", "vocab.json"}.isdisjoint(file_names)
 
 
 def is_saved(folder: str) -> bool:
