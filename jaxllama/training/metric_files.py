@@ -6,6 +6,8 @@ import math
 import os
 import re
 import shutil
+import socket
+import struct
 import tempfile
 import threading
 import time
@@ -116,24 +118,34 @@ def _verbatim(text: str) -> str:
     return "".join(f"    {row}\n" for row in text.split("\n"))
 
 
+def _as_record(content: bytes) -> bytes:
+    """In TFRecord's framing: the length and the content, each followed by its checksum."""
+    from tensorboardX.record_writer import masked_crc32c
+
+    parts = (struct.pack("<Q", len(content)), content)
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+
+
 class TensorBoard:
     def __init__(self, run_dir: str, config: dict[str, Any]) -> None:
         from tensorboardX import summary
-        from tensorboardX.event_file_writer import EventsWriter
 
         self._folder = f"{run_dir}/tensorboard"
         remote = paths.is_remote(run_dir)
         self._local = tempfile.mkdtemp(prefix="jaxllama-tensorboard-") if remote else self._folder
         os.makedirs(self._local, exist_ok=True)
-        # SummaryWriter's thread dies on a full disk, and training would then block on its queue for ever.
-        self._events = EventsWriter(f"{self._local}/events", f".{uuid.uuid4().hex[:8]}")
+        # Neither of tensorboardX's writers will do. SummaryWriter's thread dies on a full disk, and training then
+        # blocks on its queue for ever. EventsWriter calls fsync, which waits for a checkpoint on the same disk.
+        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{uuid.uuid4().hex[:8]}"
+        self._events = open(f"{self._local}/{name}", "wb")  # noqa: SIM115 - open for the whole run
+        self._add(0, file_version="brain.Event:2")
         self._add(0, summary=summary.text("config", _verbatim(json.dumps(config, indent=2))))
         self._uploader = _Uploader(self._upload) if remote else None
 
     def _add(self, step: int, **content: object) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
-        self._events.write_event(Event(wall_time=time.time(), step=step, **content))
+        self._events.write(_as_record(Event(wall_time=time.time(), step=step, **content).SerializeToString()))
         self._events.flush()
 
     def write(self, line: Line) -> None:

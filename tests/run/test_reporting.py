@@ -1,5 +1,6 @@
 import http.server
 import json
+import os
 import threading
 from pathlib import Path
 from unittest import mock
@@ -11,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from jaxllama.parallel import chips
 from jaxllama.run.benchmark import benchmark
-from jaxllama.training import monitor, wandb_writer
+from jaxllama.training import metric_files, monitor, wandb_writer
 from jaxllama.training.reporting import Reporter
 from jaxllama.training.schedule import Position, Step
 from jaxllama.training.step import Stats
@@ -26,6 +27,18 @@ def test_tensorboard_has_the_log_fields_on_every_axis(unbroken):
     assert set(events.Tags()["scalars"]) >= {"eval/valid/perplexity", *(f"train/{name}" for name in fields + timers)}
     assert [event.step for event in events.Scalars("train/loss_vs_tokens")] == list(range(128, 1025, 128))
     assert b'"learning_rate": 0.01' in events.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
+
+
+def test_tensorboard_sees_a_line_at_once_and_training_never_waits_for_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda file: pytest.fail("this would wait for the checkpoint being written"))
+    writers = [metric_files.json_lines(str(tmp_path)), metric_files.TensorBoard(str(tmp_path), {})]
+    for writer in writers:
+        writer.write({"kind": "train", "step": 3, "loss": 1.5, "samples": 6, "tokens": 96})
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert events.file_version == 2
+    assert [(event.step, event.value) for event in events.Scalars("train/loss")] == [(3, 1.5)]
+    for writer in writers:
+        writer.close()
 
 
 def test_weight_stats_mfu_a_profile_and_a_quiet_log(small, unbroken, log_text, monkeypatch):
