@@ -159,7 +159,7 @@ def _as_text(plan: dict[str, Any]) -> str:
     parts = plan["gib_by_part"] | {"total": sum(plan["gib_by_part"].values())}
     lines += [f"  {name.replace('_', ' '):<14}{count:8.2f} GiB" for name, count in parts.items()]
     if plan["host_gib_per_device"]:
-        lines.append(f"host memory per device: {gib('host_gib_per_device')}, and as much again during a save")
+        lines.append(f"host memory per device: {gib('host_gib_per_device')}, and more during a save")
     need = f"{'the compiler needs' if plan['compiled'] else 'about'} {gib('gib_per_device')} of {gib('gib_limit')}"
     if plan["fits"]:
         is_close = not plan["compiled"] and plan["gib_per_device"] > SAFE_SHARE * plan["gib_limit"]

@@ -49,15 +49,15 @@ def check_state_fits(engine: Engine) -> None:
 
 
 def check_save_fits(engine: Engine) -> None:
-    """A save has this process's part of the state in host memory, all at once, and the first may be hours away."""
+    """The first save may be hours away. It holds this process's part twice: as it left the devices, and encoded."""
     mesh = engine.layout.mesh
     per_device = checkpoint_bytes(engine.abstract_state) // mesh.size
     offloaded = bytes_per_device(engine.abstract_state, on_host=True)
-    needed, limit = (per_device + offloaded) * len(mesh.local_devices), host_memory.total_bytes()
+    needed, limit = (2 * per_device + offloaded) * len(mesh.local_devices), host_memory.total_bytes()
     if needed > limit:  # only a warning, because a limit may leave out swap or pinned memory
         log.warning(
-            f"a save needs at least {size(needed)} of host memory, but this process may have {size(limit)}, so expect "
-            "it to be killed. Ask for more (Slurm's --mem, or the container's limit), or use more hosts."
+            f"a save needs about {size(needed)} of host memory, but this process may have {size(limit)}, so it may "
+            "be killed. Ask for more (Slurm's --mem, or the container's limit), or use more hosts."
         )
 
 

@@ -23,6 +23,6 @@ def test_a_run_is_warned_if_its_host_cannot_hold_a_save(
     job_memory, small, unbroken, monkeypatch, log_text, spare, is_warned
 ):
     monkeypatch.setattr(Engine, "memory_limit", 2**40)  # as on a GPU, whose memory is not the host's
-    job_memory(sum(array.nbytes for array in support.saved_arrays(unbroken, 8).values()) + spare)
+    job_memory(2 * sum(array.nbytes for array in support.saved_arrays(unbroken, 8).values()) + spare)
     support.train(small(stop__every_steps=1))
-    assert ("warning: a save needs at least 0.4 MiB of host memory" in log_text()) == is_warned
+    assert ("warning: a save needs about 0.8 MiB of host memory" in log_text()) == is_warned
