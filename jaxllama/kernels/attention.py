@@ -8,12 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import sequential_vmap
 
 from jaxllama.common.errors import UserError
 from jaxllama.kernels import fused
 from jaxllama.kernels.flash import flash
 from jaxllama.kernels.plain_attention import Pattern, blockwise, reference, visible
+from jaxllama.kernels.rope import rotate
 from jaxllama.kernels.splash import splash
 from jaxllama.parallel.layout import compute_spec, is_mapped, is_sharded
 
@@ -74,11 +76,12 @@ class Kernel:
     run: Callable[..., jax.Array]
     obstacle: Callable[[Workload], str | None] = lambda work: None
     platform: str = ""  # the only one that it is made for, if any
+    rotates: bool = False
 
 
 # Best first.
 KERNELS = {
-    "flash": Kernel(flash, _flash_obstacle, "gpu"),
+    "flash": Kernel(flash, _flash_obstacle, "gpu", rotates=True),
     "cudnn": Kernel(_cudnn, _cudnn_obstacle, "gpu"),
     "splash": Kernel(splash, _splash_obstacle, "tpu"),
     "blockwise": Kernel(blockwise),
@@ -105,13 +108,18 @@ def choose(requested: str, work: Workload) -> tuple[str, str]:
 def attend(
     kernel: str, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern, dropout_rate: float = 0
 ) -> jax.Array:
+    if not KERNELS[kernel].rotates:
+        q_BTHE, k_BSKE = rotate(q_BTHE, pattern.rotation), rotate(k_BSKE, pattern.rotation)
+        pattern = pattern._replace(rotation=None)
+    q_BTHE, k_BSKE, v_BSKE = (checkpoint_name(x, "qkv") for x in (q_BTHE, k_BSKE, v_BSKE))
     run: Callable[..., jax.Array] = functools.partial(KERNELS[kernel].run, dropout_rate)
     if is_mapped():
         run = _hidden_from_vmap(run)
     if is_sharded():
         # Rows and heads are independent, so each device runs the kernel on its own share.
         heads, rows = compute_spec("kernel_batch", None, "heads", None), compute_spec("kernel_batch", None)
-        shares = Pattern(rows, rows, compute_spec("heads"), compute_spec("kernel_batch", "heads"))
+        tables = jax.tree.map(lambda table: rows if len(table) > 1 else compute_spec(), pattern.rotation)
+        shares = Pattern(rows, rows, compute_spec("heads"), compute_spec("kernel_batch", "heads"), tables)
         run = jax.shard_map(run, in_specs=(heads, heads, heads, shares), out_specs=heads, check_vma=False)
     return run(q_BTHE, k_BSKE, v_BSKE, pattern)
 

@@ -19,6 +19,7 @@ class Pattern(NamedTuple):
     in_prefix_BT: Any = None
     alibi_slopes_H: Any = None
     dropout_keys_BH: Any = None
+    rotation: Any = None  # of queries and keys; `attend` applies it for the kernels that do not
 
 
 def visible(pattern: Pattern, places_T: jax.Array, length: int) -> jax.Array:

@@ -1,6 +1,5 @@
 """The Llama architecture (Touvron et al., 2023), with grouped-query attention."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ from jaxllama.kernels.attention import attend
 from jaxllama.kernels.dropout import dropout, fold_each, split_each
 from jaxllama.kernels.matmul import three_uses
 from jaxllama.kernels.plain_attention import Pattern, attend_to_cache
+from jaxllama.kernels.rope import Rotation, rotate
 from jaxllama.kernels.swiglu import fused_swiglu
 from jaxllama.model import positions
 from jaxllama.model.activations import ACTIVATIONS
@@ -37,7 +37,7 @@ class Context(NamedTuple):
     """What every layer needs to know about the rows."""
 
     rows: Rows
-    rotate: Callable[[jax.Array], jax.Array]
+    rotation: Rotation | None
     slopes_H: jax.Array | None
 
 
@@ -60,16 +60,17 @@ class Attention(nnx.Module):
     def __call__(
         self, x_BTD: jax.Array, context: Context, keys_B: jax.Array | None, cache: Cache
     ) -> tuple[jax.Array, Cache]:
-        (B, T, _), (rows, rotate, slopes_H) = x_BTD.shape, context
+        (B, T, _), (rows, rotation, slopes_H) = x_BTD.shape, context
         for_query, for_key, for_value = three_uses(x_BTD)
-        q_BTHE = rotate(self.query(for_query, keys_B).reshape(B, T, -1, self.head_size))
-        k_BSKE = rotate(self.key(for_key, keys_B).reshape(B, T, -1, self.head_size))
+        q_BTHE = self.query(for_query, keys_B).reshape(B, T, -1, self.head_size)
+        k_BSKE = self.key(for_key, keys_B).reshape(B, T, -1, self.head_size)
         v_BSKE = self.value(for_value, keys_B).reshape(B, T, -1, self.head_size)
-        q_BTHE, k_BSKE, v_BSKE = (checkpoint_name(x, "qkv") for x in (q_BTHE, k_BSKE, v_BSKE))
         if cache is None:
-            pattern = Pattern(rows.segments_BT, rows.in_prefix_BT, slopes_H, split_each(keys_B, q_BTHE.shape[2]))
+            keys_BH = split_each(keys_B, q_BTHE.shape[2])
+            pattern = Pattern(rows.segments_BT, rows.in_prefix_BT, slopes_H, keys_BH, rotation)
             mixed_BTHE = attend(self.kernel, q_BTHE, k_BSKE, v_BSKE, pattern, self.dropout_rate)
         else:
+            q_BTHE, k_BSKE = rotate(q_BTHE, rotation), rotate(k_BSKE, rotation)
             slots = (jnp.arange(B)[:, None], rows.places_BT)
             cache = (cache[0].at[slots].set(k_BSKE), cache[1].at[slots].set(v_BSKE))
             mixed_BTHE = attend_to_cache(q_BTHE, *cache, rows.places_BT, rows.prefix_lengths_B, slopes_H)

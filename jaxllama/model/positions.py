@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllama.kernels.rope import Rotation
 from jaxllama.model.settings import ModelSettings, RopeScaling
-
-Rotate = Callable[[jax.Array], jax.Array]
 
 
 def frequencies(settings: ModelSettings) -> np.ndarray:
@@ -25,17 +24,9 @@ def frequencies(settings: ModelSettings) -> np.ndarray:
     return plain * (kept + (1 - kept) / scaling.factor)
 
 
-def rope(positions_BT: jax.Array, settings: ModelSettings) -> tuple[Rotate, None]:
-    """Rotary embeddings (Su et al., 2021), in Hugging Face's half-split form."""
-    angles = positions_BT[:, :, None, None].astype(jnp.float32) * frequencies(settings).astype(np.float32)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-
-    @jax.named_scope("rope")
-    def rotate(x_BTHE: jax.Array) -> jax.Array:
-        first, second = jnp.split(x_BTHE.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x_BTHE.dtype)
-
-    return rotate, None
+def rope(positions_BT: jax.Array, settings: ModelSettings) -> tuple[Rotation, None]:
+    angles_BTP = positions_BT[:, :, None].astype(jnp.float32) * frequencies(settings).astype(np.float32)
+    return Rotation(jnp.cos(angles_BTP), jnp.sin(angles_BTP)), None
 
 
 def alibi_slopes(heads: int) -> np.ndarray:
@@ -45,9 +36,9 @@ def alibi_slopes(heads: int) -> np.ndarray:
     return 2.0**-exponents
 
 
-def alibi(positions_BT: jax.Array, settings: ModelSettings) -> tuple[Rotate, jax.Array]:
-    return (lambda x_BTHE: x_BTHE), jnp.asarray(alibi_slopes(settings.num_heads), jnp.float32)
+def alibi(positions_BT: jax.Array, settings: ModelSettings) -> tuple[None, jax.Array]:
+    return None, jnp.asarray(alibi_slopes(settings.num_heads), jnp.float32)
 
 
-# Each gives a function for queries and keys, and the slopes of a bias on distance.
-ENCODINGS: dict[str, Callable[..., tuple[Rotate, jax.Array | None]]] = {"rope": rope, "alibi": alibi}
+# Each gives a rotation for queries and keys, and the slopes of a bias on distance.
+ENCODINGS: dict[str, Callable[..., tuple[Rotation | None, jax.Array | None]]] = {"rope": rope, "alibi": alibi}

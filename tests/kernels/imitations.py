@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from jaxllama.kernels import codes
 from jaxllama.kernels.hopper import adam8bit, flash, fp8, matmul, rms_norm
+from jaxllama.kernels.rope import rotate
 
 
 def wide(*arrays):
@@ -31,7 +32,7 @@ def round_both_ways(dtype, x, factor):
 
 
 def attend(scale, rate, q, k, v, pattern):
-    places = jnp.arange(q.shape[1])
+    q, k, places = rotate(q, pattern.rotation), rotate(k, pattern.rotation), jnp.arange(q.shape[1])
     mask = (places >= pattern.keys_B2T[:, :1, :, None]) & (places < pattern.keys_B2T[:, 1:, :, None])
     return jax.nn.dot_product_attention(*wide(q, k, v), mask=mask, scale=scale).astype(q.dtype)
 

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllama.kernels.flash import flash
+from jaxllama.kernels.attention import attend
 from jaxllama.kernels.fp8 import Product, fp8_matmul
 from jaxllama.kernels.hopper import matmul
-from jaxllama.kernels.plain_attention import Pattern, reference
+from jaxllama.kernels.plain_attention import Pattern
 from jaxllama.kernels.rms_norm import fused_rms_norm, rms_norm
+from jaxllama.kernels.rope import Rotation
 from jaxllama.kernels.swiglu import fused_swiglu
 from jaxllama.parallel.layout import map_over
 
@@ -44,25 +45,29 @@ def normal(rng, shape, dtype=jnp.bfloat16, std=1):
 @pytest.mark.parametrize(
     ("head_size", "group", "document", "options"),
     [
-        (64, 2, 0, ""),
-        (128, 1, 150, "float16"),
+        (64, 2, 0, "rope"),
+        (128, 1, 150, "rope float16"),
         (64, 2, 2, "alibi"),
+        (64, 1, 90, "rope float16 dropout"),
         (24, 2, 100, "prefix alibi dropout"),
-        (80, 1, 0, "prefix dropout"),
+        (80, 1, 0, "rope prefix dropout"),
     ],
 )
 def test_flash(hopper, fresh, head_size, group, document, options):
-    B, T, K = size((3, 1531, 3), (1, 203, 1))
+    B, T, K = size((3, 1531, 3), (2 if "rope" in options and head_size == 64 else 1, 203, 1))
     dtype = jnp.float16 if "float16" in options else jnp.bfloat16
     qkv = [normal(fresh, (B, T, heads, head_size), dtype) for heads in (K * group, K, K)]
     starts, places = fresh.random((B, T)) * document < bool(document), np.arange(T)
+    angles = fresh.uniform(0, 7, (B if document else 1, T, head_size // 2)).astype(np.float32)
     pattern = Pattern(
         np.cumsum(starts, axis=1, dtype=np.int32) if document else None,
         places - np.maximum.accumulate(places * starts, axis=1) < 70 if "prefix" in options else None,
         np.geomspace(0.5, 0.004, K * group, dtype=np.float32) if "alibi" in options else None,
         jax.random.split(jax.random.key(fresh.integers(2**31)), (B, K * group)) if "dropout" in options else None,
+        Rotation(np.cos(angles), np.sin(angles)) if "rope" in options else None,
     )
-    fused, twin = (functools.partial(kernel, 0.25, pattern=pattern) for kernel in (flash, reference))
+    run = functools.partial(attend, pattern=pattern, dropout_rate=0.25)
+    fused, twin = functools.partial(run, "flash"), functools.partial(run, "reference")
     assert worst_error(fused, twin, qkv, fresh) < 5e-3
 
 

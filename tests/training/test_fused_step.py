@@ -90,6 +90,17 @@ def test_gradients_on_a_mesh(imitated, exact, changes):
     assert_close(gradients(engine), exact, 0.2 if "train__fp8" in changes else 0.04)
 
 
+def test_rope_follows_each_row_s_own_places_on_a_mesh(imitated):
+    def hidden(engine):
+        apply = engine.jit(lambda weights: engine.blueprint.assemble(engine.blueprint.compute_copy(weights))(*rows))
+        return np.float32(apply(engine.initial_state().weights))
+
+    rows = np.random.default_rng(0).integers(0, 40, (2, B, T))  # tokens, and places
+    sharp = {"model__init_std": 0.08}  # or attention would be too even to depend on places
+    exact = hidden(engine_on(None, train__dtype="float32", **sharp))
+    assert_close(hidden(engine_on(imitated, 2, mesh__fsdp=2, **sharp)), exact, 0.03)
+
+
 def test_a_length_that_the_mesh_does_not_divide_stays_whole(imitated):
     def hidden(engine):
         apply = engine.jit(lambda weights: engine.blueprint.assemble(engine.blueprint.compute_copy(weights))(tokens))

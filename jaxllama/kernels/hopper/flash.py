@@ -1,6 +1,7 @@
 """FlashAttention-2 (Dao, 2023), for any pattern in which each query sees one range of keys. Logarithms are to base 2.
 
 Queries and keys get their gradients from separate kernels. That computes the weights twice, but needs no atomic sums.
+Both turn their gradients back through RoPE, which saves a pass over memory.
 """
 
 import functools
@@ -15,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as gpu
 
 from jaxllama.kernels.dropout import kept
 from jaxllama.kernels.hopper.flash_blocks import Block, across, add_products, full, launch, places, products
+from jaxllama.kernels.rope import Rotation, rotate, turn
 
 _LOG2_E = math.log2(math.e)
 _UNSEEN = -1e30  # finite, because a query may see nothing in its first blocks
@@ -25,6 +27,7 @@ class Pattern(NamedTuple):
     queries_B2S: Any  # and of the queries that see each key
     slopes_H: Any  # ALiBi's, or None
     words_BHT: Any  # dropout's, or None
+    rotation: Rotation | None
 
 
 def _slope(slopes_H: Any, head: jax.Array, scale: float) -> Any:
@@ -36,6 +39,13 @@ def _dropout(rate: float, words: jax.Array | None, key_axis: int, first_key: jax
         return lambda weights: weights
     keep = kept(across(words, 1 - key_axis), (places(key_axis) + first_key).astype(jnp.uint32), rate)
     return lambda weights: jnp.where(keep, weights * (1 / (1 - rate)), 0.0)
+
+
+def _turned_back(gradient: jax.Array, table: Any = None) -> jax.Array:
+    if table is None:
+        return gradient
+    cos_and_sin, P = gpu.load(table, layout=gpu.Layout.WGMMA).astype(jnp.float32), gradient.shape[1] // 2
+    return turn(gradient[:, :P], gradient[:, P:], cos_and_sin[:, :P], -cos_and_sin[:, P:])
 
 
 def _forward(scale: float, rate: float, block: Block, *arrays: Any) -> None:
@@ -59,9 +69,9 @@ def _forward(scale: float, rate: float, block: Block, *arrays: Any) -> None:
 
 
 def _query_gradients(scale: float, rate: float, block: Block, *arrays: Any) -> None:
-    q, k, v, slopes_H, words_BHT, log_sums, d_mixed, mixed, d_q, deltas = arrays
+    q, k, v, slopes_H, words_BHT, tables, log_sums, d_mixed, mixed, d_q, deltas = arrays
     slope, words = _slope(slopes_H, block.head, scale), None if words_BHT is None else block.read(words_BHT)
-    log_sum, (own_q, own_d_mixed, own_mixed) = block.read(log_sums), block.fetch(q, d_mixed, mixed)
+    log_sum, (own_q, own_d_mixed, own_mixed, *table) = block.read(log_sums), block.fetch(q, d_mixed, mixed, *tables)
     first, second = (gpu.load(own, layout=gpu.Layout.WGMMA).astype(jnp.float32) for own in (own_d_mixed, own_mixed))
     delta = (first * second).sum(axis=1)
     block.write(deltas, delta)
@@ -73,13 +83,13 @@ def _query_gradients(scale: float, rate: float, block: Block, *arrays: Any) -> N
 
     shared_head = lax.div(block.head, q.shape[2] // k.shape[2])
     (total,) = block.sweep(step, (full(0, q.shape[-1]),), shared_head, 1, [k, v])
-    block.store([d_q], [total * scale])
+    block.store([d_q], [_turned_back(total * scale, *table)])
 
 
 def _key_gradients(scale: float, rate: float, block: Block, *arrays: Any) -> None:
     """Here the columns are the queries of every head that shares these keys."""
-    q, k, v, slopes_H, words_BHT, log_sums, d_mixed, deltas, d_k, d_v = arrays
-    own_k, own_v = block.fetch(k, v)
+    q, k, v, slopes_H, words_BHT, tables, log_sums, d_mixed, deltas, d_k, d_v = arrays
+    own_k, own_v, *table = block.fetch(k, v, *tables)
 
     def step(head: jax.Array, column: jax.Array, q: Any, d_mixed: Any, *rest: Any) -> Any:
         *vectors, totals = rest
@@ -94,17 +104,18 @@ def _key_gradients(scale: float, rate: float, block: Block, *arrays: Any) -> Non
     group, zeros = q.shape[2] // k.shape[2], full(0, q.shape[-1])
     streams = [q, d_mixed, log_sums, deltas, *([] if words_BHT is None else [words_BHT])]
     of_k, of_v = block.sweep(step, (zeros, zeros), block.head * group, group, streams)
-    block.store([d_k, d_v], [of_k * scale, of_v])
+    block.store([d_k, d_v], [_turned_back(of_k * scale, *table), of_v])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _attend(scale: float, rate: float, q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> Any:
     B, T, H, _ = q.shape
     body, outputs = functools.partial(_forward, scale, rate), [q, jax.ShapeDtypeStruct((B, H, T), jnp.float32)]
-    return launch(body, outputs, pattern.keys_B2T, (q, k, v, *pattern[2:]), fetches=1, flip=True)
+    return launch(body, outputs, pattern.keys_B2T, (q, k, v, pattern.slopes_H, pattern.words_BHT), fetches=1, flip=True)
 
 
-def _attend_and_keep(scale: float, rate: float, *inputs: Any) -> Any:
+def _attend_and_keep(scale: float, rate: float, q: jax.Array, k: jax.Array, v: jax.Array, pattern: Pattern) -> Any:
+    inputs = (rotate(q, pattern.rotation), rotate(k, pattern.rotation), v, pattern)
     mixed, log_sums = _attend(scale, rate, *inputs)
     return mixed, (*inputs, mixed, log_sums)
 
@@ -112,15 +123,17 @@ def _attend_and_keep(scale: float, rate: float, *inputs: Any) -> Any:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _gradients(scale: float, rate: float, residuals: Any, d_mixed: jax.Array) -> Any:
     q, k, v, pattern, mixed, log_sums = residuals
-    shared = (q, k, v, *pattern[2:], log_sums, d_mixed)
+    # Rounding the table costs no more accuracy than rounding the gradient on its way to a separate kernel would.
+    tables = [jnp.concatenate(pattern.rotation, axis=-1)[:, :, None].astype(q.dtype)] if pattern.rotation else []
+    shared, extra = (q, k, v, pattern.slopes_H, pattern.words_BHT, tables, log_sums, d_mixed), len(tables)
     of_queries, of_keys = (functools.partial(body, scale, rate) for body in (_query_gradients, _key_gradients))
-    d_q, deltas = launch(of_queries, [q, log_sums], pattern.keys_B2T, (*shared, mixed), fetches=3, flip=True)
-    return d_q, *launch(of_keys, [k, v], pattern.queries_B2S, (*shared, deltas), fetches=2, flip=False), None
+    d_q, deltas = launch(of_queries, [q, log_sums], pattern.keys_B2T, (*shared, mixed), fetches=3 + extra, flip=True)
+    return d_q, *launch(of_keys, [k, v], pattern.queries_B2S, (*shared, deltas), fetches=2 + extra, flip=False), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def attend(scale: float, rate: float, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern) -> Any:
-    return _attend(scale, rate, q_BTHE, k_BSKE, v_BSKE, pattern)[0]
+    return _attend_and_keep(scale, rate, q_BTHE, k_BSKE, v_BSKE, pattern)[0]
 
 
 attend.defvjp(_attend_and_keep, _gradients)

@@ -42,9 +42,10 @@ class Block:
         values_BHT[self.batch, self.head, self._rows] = values
 
     def fetch(self, *arrays_BTHE: Any) -> list[Any]:
-        """Its rows of each, in shared memory."""
+        """Its rows of each, in shared memory. B and H may be 1."""
         for index, array in enumerate(arrays_BTHE):
-            gpu.copy_gmem_to_smem(array.at[self.batch, self._rows, self.head], self._own.at[index], self._arrived)
+            batch, head = (own if array.shape[axis] > 1 else 0 for axis, own in ((0, self.batch), (2, self.head)))
+            gpu.copy_gmem_to_smem(array.at[batch, self._rows, head], self._own.at[index], self._arrived)
         gpu.barrier_wait(self._arrived)
         return [self._own.at[index] for index in range(len(arrays_BTHE))]
 
@@ -80,8 +81,10 @@ class Block:
             products += slope * ((places(1) - places(0)).astype(jnp.float32) + jnp.float32(column - self.start))
 
         def masked() -> jax.Array:
-            start, stop = (across(edge - column) for edge in self._range)
-            return jnp.where((places(1) >= start) & (places(1) < stop), products, -jnp.inf)
+            # Only these two bits of a place differ between threads. Without them it is a constant, not a register.
+            own, shared = places(1) & 0b110, places(1) & ~0b110
+            start, stop = (across(edge - column) - own for edge in self._range)
+            return jnp.where((shared >= start) & (shared < stop), products, -jnp.inf)
 
         return lax.cond((column < self._all_from) | (column + SIZE > self._all_to), masked, lambda: products)
 
