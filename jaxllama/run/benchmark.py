@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 
 from jaxllama.common.batch import Batch
 from jaxllama.common.console import log
@@ -119,7 +118,8 @@ def _phases(engine: Engine, state: TrainState, batch: Batch, step_seconds: float
         return sum_over_passes(lambda rows: token_losses(engine.recipe.blueprint, weights, rows)[0].sum(), keyed(batch))
 
     def gradient(state: TrainState, batch: Batch) -> jax.Array:
-        return optax.tree.norm(loss_and_gradients(engine.recipe, state.for_compute, keyed(batch), frozen=state.frozen))
+        _, gradients = loss_and_gradients(engine.recipe, state.for_compute, keyed(batch), frozen=state.frozen)
+        return engine.recipe.norm(gradients)
 
     def milliseconds(function: Any) -> float:
         jax.block_until_ready(function(state, batch))

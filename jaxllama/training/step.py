@@ -11,6 +11,7 @@ import optax
 from jaxllama.common.batch import Batch
 from jaxllama.kernels.cross_entropy import cross_entropy
 from jaxllama.model.blueprint import Blueprint, Weights
+from jaxllama.optim.clipping import Norm
 from jaxllama.optim.fused_adam8bit import FusedAdam8bit
 from jaxllama.optim.loss_scale import LossScaler, ScaleState
 from jaxllama.parallel import offload
@@ -62,6 +63,7 @@ class Recipe:
     blueprint: Blueprint
     layout: Layout
     optimizer: optax.GradientTransformation
+    norm: Norm  # of the gradients
     scaler: LossScaler
     z_loss: float
     weight_stats: bool
@@ -117,7 +119,7 @@ def loss_and_gradients(
 def train_step(recipe: Recipe, state: TrainState, batch: Batch, controls: Controls) -> tuple[TrainState, Stats]:
     scale, batch = recipe.scaler.scale(state.loss_scale), with_dropout_keys(batch, controls)
     loss, gradients = loss_and_gradients(recipe, state.for_compute, batch, scale, controls.passes, state.frozen)
-    grad_norm = optax.tree.norm(gradients)
+    grad_norm = recipe.norm(gradients)
     finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
     weights, moments = apply_gradients(recipe, state, gradients, grad_norm, controls.learning_rate, finite)
     routine = jnp.isfinite(loss) & recipe.scaler.can_lower(state.loss_scale)

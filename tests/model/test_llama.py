@@ -45,7 +45,7 @@ def gradients_of(blueprint, z_loss=0):
     return jax.jit(
         functools.partial(
             loss_and_gradients,
-            Recipe(blueprint, Layout.create(MeshSettings(), jax.devices()[:1]), None, None, z_loss, False),
+            Recipe(blueprint, Layout.create(MeshSettings(), jax.devices()[:1]), None, None, None, z_loss, False),
         )
     )(random_weights(blueprint), BATCH)
 

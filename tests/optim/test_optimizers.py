@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jaxllama.config import loading
 from jaxllama.kernels import codes
 from jaxllama.model.blueprint import Blueprint, WeightSpec
 from jaxllama.model.execution import Execution
-from jaxllama.optim import adam8bit, chain
+from jaxllama.optim import adam8bit, chain, clipping
 from jaxllama.optim.loss_scale import LossScaler
 from jaxllama.optim.settings import OptimizerSettings
 
@@ -134,3 +136,13 @@ def test_the_loss_scale_follows_megatron():
     assert scales(LossScaler(4096, 500, 2), "." * 500)[-2:] == [4096, 8192]
     assert scales(LossScaler(2, 3, 1), "xxx") == [1, 1, 1]
     assert set(scales(LossScaler(128, 0, 1), "xx....")) == {128}
+
+
+@pytest.mark.parametrize("size", [0, 0.01, 100])
+def test_clipping_by_the_norm_over_layers_is_optax_s(size):
+    rng = np.random.default_rng(0)
+    shapes = {"stack": (3, 5, 4), "gains": (3, 4), "table": (7, 4)}
+    gradients = {name: np.float32(size * rng.normal(size=shape)) for name, shape in shapes.items()}
+    ours = clipping.clip_by(functools.partial(clipping.norm_over_layers, ("stack", "gains")), 0.5)
+    found, expected = (clip.update(gradients, clip.init(gradients)) for clip in (ours, optax.clip_by_global_norm(0.5)))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6), found, expected)

@@ -1,6 +1,7 @@
 """Whole steps with the fused kernels give the numbers of the plain ones."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -108,6 +109,15 @@ def test_a_length_that_the_mesh_does_not_divide_stays_whole(imitated):
 
     tokens = np.int32([[3], [5]])
     assert_close(hidden(engine_on(imitated, 2, mesh__tensor=2)), hidden(engine_on(None, train__dtype="float32")), 0.02)
+
+
+@pytest.mark.parametrize("mesh", [{"mesh__fsdp": 2}, {"mesh__pipeline": 2}], ids=str)
+def test_the_gradient_norm_of_unrolled_layers_is_right_and_gathers_nothing(imitated, exact, mesh):
+    engine = engine_on(imitated, 4, mesh__tensor=2, **mesh)
+    gradients = jax.device_put(exact[1], jax.tree.map(lambda weight: weight.sharding, engine.abstract_state.weights))
+    norm = engine.jit(engine.recipe.norm).lower(gradients).compile()
+    assert float(norm(gradients)) == pytest.approx(float(optax.tree.norm(exact[1])), rel=1e-5)
+    assert not re.search(r"all-gather|all-to-all|collective-permute|f32\[\d\S* all-reduce", norm.as_text())
 
 
 def test_on_a_gpu_the_update_hands_the_next_step_its_cast_weights():
