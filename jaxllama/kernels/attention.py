@@ -13,7 +13,7 @@ from jax.custom_batching import sequential_vmap
 
 from jaxllama.common.errors import UserError
 from jaxllama.kernels import fused
-from jaxllama.kernels.flash import flash
+from jaxllama.kernels.flash import ROTATED_SIZE, flash
 from jaxllama.kernels.plain_attention import Pattern, blockwise, reference, visible
 from jaxllama.kernels.rope import rotate
 from jaxllama.kernels.splash import splash
@@ -76,12 +76,12 @@ class Kernel:
     run: Callable[..., jax.Array]
     obstacle: Callable[[Workload], str | None] = lambda work: None
     platform: str = ""  # the only one that it is made for, if any
-    rotates: bool = False
+    rotated_size: int = 0  # the head size, if any, at which it applies RoPE itself
 
 
 # Best first.
 KERNELS = {
-    "flash": Kernel(flash, _flash_obstacle, "gpu", rotates=True),
+    "flash": Kernel(flash, _flash_obstacle, "gpu", ROTATED_SIZE),
     "cudnn": Kernel(_cudnn, _cudnn_obstacle, "gpu"),
     "splash": Kernel(splash, _splash_obstacle, "tpu"),
     "blockwise": Kernel(blockwise),
@@ -108,7 +108,7 @@ def choose(requested: str, work: Workload) -> tuple[str, str]:
 def attend(
     kernel: str, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, pattern: Pattern, dropout_rate: float = 0
 ) -> jax.Array:
-    if not KERNELS[kernel].rotates:
+    if q_BTHE.shape[-1] != KERNELS[kernel].rotated_size:
         q_BTHE, k_BSKE = rotate(q_BTHE, pattern.rotation), rotate(k_BSKE, pattern.rotation)
         pattern = pattern._replace(rotation=None)
     q_BTHE, k_BSKE, v_BSKE = (checkpoint_name(x, "qkv") for x in (q_BTHE, k_BSKE, v_BSKE))

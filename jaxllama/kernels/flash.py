@@ -5,7 +5,9 @@ import jax.numpy as jnp
 
 from jaxllama.kernels.dropout import random_words
 from jaxllama.kernels.plain_attention import Pattern
-from jaxllama.kernels.rope import rotate
+
+# Padding a smaller head would part its pairs of channels, and a larger one's table would crowd shared memory.
+ROTATED_SIZE = 64
 
 
 def ranges(segments_BT: jax.Array, in_prefix_BT: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -40,10 +42,8 @@ def flash(rate: float, q_BTHE: jax.Array, k_BSKE: jax.Array, v_BSKE: jax.Array, 
     words_BHT = None
     if rate and pattern.dropout_keys_BH is not None:
         words_BHT = jnp.pad(random_words(pattern.dropout_keys_BH, (T,)), ((0, 0), *extra))
-    rotation = pattern.rotation
-    if E != SIZE:  # padding would part a pair of channels, and a wider table would crowd shared memory
-        q_BTHE, k_BSKE, rotation = rotate(q_BTHE, rotation), rotate(k_BSKE, rotation), None
-    rotation = jax.tree.map(lambda table_BTP: jnp.pad(table_BTP, (*extra, (0, 0))), rotation)
+    assert pattern.rotation is None or E == ROTATED_SIZE
+    rotation = jax.tree.map(lambda table_BTP: jnp.pad(table_BTP, (*extra, (0, 0))), pattern.rotation)
     padded = (jnp.pad(x, (*extra, (0, 0), (0, -E % SIZE))) for x in (q_BTHE, k_BSKE, v_BSKE))
     in_ranges = kernel.Pattern(keys, queries, pattern.alibi_slopes_H, words_BHT, rotation)
     return kernel.attend(E**-0.5, rate, *padded, in_ranges)[:, :T, :, :E]

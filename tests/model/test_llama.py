@@ -101,6 +101,8 @@ def test_each_remat_policy_keeps_less_than_the_one_before():
 
     sizes = [kept_bytes(remat) for remat in REMAT_POLICIES]
     assert sizes == sorted(set(sizes), reverse=True)
+    per_token = (BASE.num_heads + 2 * BASE.num_kv_heads) * BASE.head_size + BASE.hidden_size
+    assert kept_bytes("keep_qkv") - kept_bytes("full") == 4 * BASE.num_layers * TOKENS.size * per_token
 
 
 def test_bfloat16_computes_close_to_float32():

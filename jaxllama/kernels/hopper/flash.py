@@ -1,7 +1,7 @@
 """FlashAttention-2 (Dao, 2023), for any pattern in which each query sees one range of keys. Logarithms are to base 2.
 
 Queries and keys get their gradients from separate kernels. That computes the weights twice, but needs no atomic sums.
-Both turn their gradients back through RoPE, which saves a pass over memory.
+Given a rotation, both turn their gradients back through it, which saves a pass over memory.
 """
 
 import functools
@@ -123,7 +123,7 @@ def _attend_and_keep(scale: float, rate: float, q: jax.Array, k: jax.Array, v: j
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _gradients(scale: float, rate: float, residuals: Any, d_mixed: jax.Array) -> Any:
     q, k, v, pattern, mixed, log_sums = residuals
-    # Rounding the table costs no more accuracy than rounding the gradient on its way to a separate kernel would.
+    # In half precision, as transformers keeps its tables. The forward pass uses the exact ones.
     tables = [jnp.concatenate(pattern.rotation, axis=-1)[:, :, None].astype(q.dtype)] if pattern.rotation else []
     shared, extra = (q, k, v, pattern.slopes_H, pattern.words_BHT, tables, log_sums, d_mixed), len(tables)
     of_queries, of_keys = (functools.partial(body, scale, rate) for body in (_query_gradients, _key_gradients))
