@@ -24,9 +24,7 @@ def _only(names: Collection[str], inner: optax.GradientTransformation) -> optax.
     return optax.GradientTransformation(lambda weights: inner.init(chosen(weights)), update)
 
 
-def create(
-    settings: OptimizerSettings, specs: Mapping[str, Spec], norm: Norm = optax.tree.norm
-) -> optax.GradientTransformation:
+def create(settings: OptimizerSettings, specs: Mapping[str, Spec], norm: Norm) -> optax.GradientTransformation:
     """The optimizer without its learning rate, which the step applies: the schedule is host arithmetic.
 
     The links' names become the names of arrays in checkpoints.

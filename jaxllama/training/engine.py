@@ -105,7 +105,8 @@ class Engine(Runner):
         # Only the step takes fp8: an evaluation should score the model that an export would give.
         stepped = Blueprint(model, self.kernels.execution()) if train.fp8 else self.blueprint
         fused = adam8bit if "adamw8bit" in self.kernels.fused else None
-        are_layers_apart = stepped.execution.unroll and layout.mesh.shape["pipeline"] == 1
+        # A loop over layers, stages or passes leaves each weight's gradients in one array.
+        are_layers_apart = stepped.execution.unroll and layout.mesh.shape["pipeline"] == batch_shape[0] == 1
         stacked = [name for name, spec in trained.items() if are_layers_apart and spec.axes[0] == "layers"]
         norm = functools.partial(clipping.norm_over_layers, stacked)
         transformation = chain.create(optimizer, trained, norm)

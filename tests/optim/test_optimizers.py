@@ -93,7 +93,8 @@ def test_8bit_state_is_a_quarter_of_adams(stable_embedding):
     ).specs
     weights = {name: jax.ShapeDtypeStruct(spec.shape, jnp.float32) for name, spec in specs.items()}
     small, full = (
-        jax.eval_shape(chain.create(OptimizerSettings(name), specs).init, weights) for name in ("adamw8bit", "adamw")
+        jax.eval_shape(chain.create(OptimizerSettings(name), specs, optax.tree.norm).init, weights)
+        for name in ("adamw8bit", "adamw")
     )
     sizes = [sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) for state in (small, full)]
     assert 0.25 < sizes[0] / sizes[1] < 0.27
@@ -112,7 +113,7 @@ def test_muon_takes_each_layers_projections_and_leaves_the_rest_to_adamw():
         return transform.update(trees[0], transform.init(trees[1]), trees[1])[0]
 
     muon, adamw = (
-        first_update(chain.create(OptimizerSettings(n, clip_norm=0), specs), gradients, weights)
+        first_update(chain.create(OptimizerSettings(n, clip_norm=0), specs, optax.tree.norm), gradients, weights)
         for n in ("muon", "adamw")
     )
     for role in ("norm", "head"):

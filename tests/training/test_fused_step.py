@@ -2,6 +2,7 @@
 
 import functools
 import re
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from jaxllama.config import schema
 from jaxllama.data.loader import Loader
 from jaxllama.data.objectives import Causal, DocumentMarks
+from jaxllama.optim import clipping
 from jaxllama.optim.adam8bit import dequantize, quantize
 from jaxllama.optim.fused_adam8bit import Numbers
 from jaxllama.optim.settings import OptimizerSettings
@@ -118,6 +120,14 @@ def test_the_gradient_norm_of_unrolled_layers_is_right_and_gathers_nothing(imita
     norm = engine.jit(engine.recipe.norm).lower(gradients).compile()
     assert float(norm(gradients)) == pytest.approx(float(optax.tree.norm(exact[1])), rel=1e-5)
     assert not re.search(r"all-gather|all-to-all|collective-permute|f32\[\d\S* all-reduce", norm.as_text())
+
+
+def test_the_step_and_its_clipping_share_one_norm_that_takes_the_layers_apart(imitated, monkeypatch):
+    monkeypatch.setattr(clipping, "norm_over_layers", norm := mock.Mock(wraps=clipping.norm_over_layers))
+    engine = engine_on(imitated, model__fused_kernels=False, model__attention="reference")
+    engine.jitted_step.trace(engine.abstract_input, batch_for(engine), Controls(0.0, 0, 0))
+    stacks = [name for name in engine.blueprint.specs if name.startswith("blocks.")]
+    assert [call.args[0] for call in norm.call_args_list] == [stacks, stacks]
 
 
 def test_on_a_gpu_the_update_hands_the_next_step_its_cast_weights():
