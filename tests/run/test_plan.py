@@ -47,11 +47,12 @@ def test_the_command_prints_only_json(capsys):
     ("preset", "changes", "measured"),
     [
         ("1b", {"train__batch_size": 8, "model__fused_kernels": False}, 36.4),
-        ("1b", {"train__batch_size": 8}, 33.8),
-        ("7b", {"train__batch_size": 8, "model__num_layers": 8, "model__remat": "none"}, 41.1),
+        ("1b", {"train__batch_size": 8}, 33.9),
+        ("7b", {"train__batch_size": 8, "model__num_layers": 8, "model__remat": "none"}, 41.2),
         ("7b_lora", {"train__batch_size": 4}, 26.5),
-        ("7b_one_gpu", {}, 72.2),
-        ("llama3_1b", {"train__batch_size": 4}, 52.5),
+        ("7b_one_gpu", {}, 72.1),
+        ("7b_one_gpu", {"train__batch_size": 2, "train__fp8": True}, 70.2),
+        ("llama3_1b", {"train__batch_size": 4}, 52.6),
     ],
 )
 @pytest.mark.usefixtures("measured_jax")
