@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python -m jaxllama.train --config=configs/tiny.py
 
 test: lint
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" --numprocesses=2 --dist=loadfile
 
 test-all: .venv/installed-dev
 	$(BIN)/pytest -m slow

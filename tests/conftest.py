@@ -6,7 +6,10 @@ from pathlib import Path
 # Before JAX is imported. JAX_PLATFORMS=cuda,cpu runs the tests marked `gpu`.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
-os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parent.parent / ".jax_cache")
+# One for each of pytest's workers, because JAX can read an entry that another process has only half written.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = (
+    f"{Path(__file__).parents[1]}/.jax_cache/{os.getenv('PYTEST_XDIST_WORKER', 'gw0')}"
+)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["HF_DATASETS_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
