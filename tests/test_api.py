@@ -35,6 +35,11 @@ def test_what_is_derived_follows_an_edit_to_a_loaded_config():
         config.model.hiden_size = 1
 
 
+def test_a_file_that_extends_a_preset_names_its_own_run(tmp_path):
+    (file := tmp_path / "mine.py").write_text("import jaxllama\ndef get_config(): return jaxllama.load_config('125m')")
+    assert [jaxllama.load_config(name).run_dir for name in (file, "125m")] == ["runs/mine", "runs/125m"]
+
+
 def test_logits_and_text_are_those_of_transformers_on_the_export(model, unbroken, tmp_path):
     jaxllama.export_model(unbroken, tmp_path / "hf", dtype="float32")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")

@@ -4,6 +4,7 @@ import argparse
 import runpy
 import traceback
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from jaxllama.model.settings import ShapeError
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the presets inside the package, and a checkout beside it.
 PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
+_inside_a_file = ContextVar("inside_a_file", default=False)
 
 
 def add_flag(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +46,8 @@ def read(name: str, flags: Sequence[str] = ()) -> dict[str, Any]:
     """The values as they were written, with nothing derived from them yet."""
     path = _find(name)
     flat = _run_file(path) | _overrides(flags)
+    if _inside_a_file.get():  # which builds on this config, and gives the run its own name
+        return flat
     return flat | {"run_dir": flat.get("run_dir") or f"runs/{path.stem}"}
 
 
@@ -65,6 +69,7 @@ def _find(name: str) -> Path:
 
 
 def _run_file(path: Path) -> dict[str, Any]:
+    entered = _inside_a_file.set(True)
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config() if get_config else None
@@ -72,6 +77,8 @@ def _run_file(path: Path) -> dict[str, Any]:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         place = f"{path}, line {lines[-1]}" if lines else path
         raise UserError(f"{place}: {type(error).__name__}: {' '.join(str(error).split())}") from error
+    finally:
+        _inside_a_file.reset(entered)
     if not isinstance(config, ConfigDict | Mapping):
         raise UserError(f"{path} must define get_config(), which edits jaxllama.config.defaults() and returns it")
     return schema.flatten(config.to_dict() if isinstance(config, ConfigDict) else config)
