@@ -2,11 +2,12 @@
 
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, TextIO
 
 PROGRESS_SECONDS = 15
+_LINE = "{desc}: {percentage:.0f}% | {n_fmt}B of {total_fmt}B | {rate_fmt} | ETA {remaining}"
 
 log = logging.getLogger("jaxllama")
 # Losses and samples are the point of a run, so they show at any log level.
@@ -20,8 +21,21 @@ class _Formatter(logging.Formatter):
         return prefix + super().format(record)
 
 
+def _has_terminal() -> bool:
+    """Both streams, because a bar would garble the lines that `tee` passes on."""
+    return all(stream and stream.isatty() for stream in (sys.stdout, sys.stderr))
+
+
+class _Handler(logging.StreamHandler):
+    def handle(self, record: logging.LogRecord) -> bool:
+        """On a terminal, the line goes above any progress bar. Not in `emit`, so that tqdm's lock is always first."""
+        bars = sys.modules.get("tqdm") if _has_terminal() else None
+        with bars.tqdm.external_write_mode(self.stream) if bars else nullcontext():
+            return super().handle(record)
+
+
 def log_to(stream: TextIO) -> None:
-    handler = logging.StreamHandler(stream)
+    handler = _Handler(stream)
     handler.setFormatter(_Formatter())
     log.handlers = [handler]
     log.propagate = False
@@ -44,22 +58,26 @@ def set_level(name: str) -> None:
 @contextmanager
 def progress(label: str, total_bytes: int) -> Iterator[Any]:
     """Yields a function that takes the bytes just done. A terminal gets a bar, and a pipe a line now and then."""
-    from tqdm import tqdm
-
-    terminal = sys.stderr.isatty()
-    with tqdm(
-        desc=label,
-        total=total_bytes,
-        unit="B",
-        unit_scale=True,
-        leave=False,
-        **(
-            {}
-            if terminal
-            else {"file": _LogLines(), "mininterval": PROGRESS_SECONDS, "delay": PROGRESS_SECONDS, "ascii": True}
-        ),
-    ) as bar:
+    as_lines = {"file": _LogLines(), "mininterval": PROGRESS_SECONDS, "delay": PROGRESS_SECONDS, "bar_format": _LINE}
+    options = {} if _has_terminal() else as_lines
+    with _bar(desc=label, total=total_bytes, unit="B", unit_scale=True, **options) as bar:
         yield bar.update
+
+
+@contextmanager
+def step_bar(done: int, total: int, *, wanted: bool) -> Iterator[Callable[[], Any]]:
+    """Yields a function that counts a step. A pipe gets nothing, since the log has lines of its own for steps."""
+    if not (wanted and _has_terminal()):
+        yield lambda: None
+        return
+    with _bar(desc="training", initial=done, total=total, unit="step") as bar:
+        yield bar.update
+
+
+def _bar(**options: Any) -> Any:
+    from tqdm import tqdm  # too slow an import for --help
+
+    return tqdm(leave=False, **options)
 
 
 class _LogLines:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxllama.checkpoint.writer import Writer
-from jaxllama.common.console import log
+from jaxllama.common.console import log, step_bar
 from jaxllama.common.signals import Signals
 from jaxllama.config import schema
 from jaxllama.config.schema import Config
@@ -69,6 +69,9 @@ class TrainingRun:
             stack.callback(self._writer.close)
             self._writer.get_ready(to_groups(engine.abstract_state))
             self._reporter = Reporter(self._open_writers(stack), engine, config.log.every_steps, self._last_step)
+            self._count_step = stack.enter_context(
+                step_bar(self.history.step, self._last_step, wanted=processes.is_leader())
+            )
             guard = divergence_guard(config.train.max_nonfinite_steps)
             monitor = Monitor([self._on_step, self._reporter.on_step, guard, self._saver.on_step])
             stopper = Stopper(config.stop, engine.layout, signals, started, self._saver.time_is_up)
@@ -137,6 +140,7 @@ class TrainingRun:
         self._watchdog.progress(compiling_next=len(programs) > 1)
         self.directory.lease.check()
         self.directory.step = result.step.number
+        self._count_step()
 
     def _record(self, step: Step) -> dict[str, Any]:
         self.directory.lease.check(afresh=processes.is_leader())

@@ -134,7 +134,7 @@ def test_prepare_shows_progress_and_carries_on_after_a_kill(launcher, tmp_path):
         "small_shards(), die_on('open', '0005.json.partial')", command="prepare", data__cache_dir=cache_in("a")
     )
     assert killed.finish() == -signal.SIGKILL
-    assert "%|" in killed.output
+    assert "% | " in killed.output
     kept = {path: path.stat().st_mtime_ns for path in cache_in("a").rglob("*0004.bin")}
     for name in "ab":
         launcher.start("small_shards()", command="prepare", data__cache_dir=cache_in(name)).succeed()
