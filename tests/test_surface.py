@@ -5,6 +5,7 @@ import importlib
 import inspect
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -60,6 +61,15 @@ def flags(monkeypatch):
         yield from flags_of(name, stopped.value.args[0])
 
 
+def key_values(monkeypatch):
+    """Of the keys that take a name, as the config's own checks see them."""
+    seen = mock.Mock()
+    for package in ("model", "optim", "training", "data"):
+        monkeypatch.setattr(f"jaxllama.{package}.settings.require_choice", seen)
+    loading.load("7b_lora")
+    return {f"value {key} {value}" for (key, _, values), _ in seen.call_args_list for value in values}
+
+
 def run_files(run_dir):
     yield from (f"file {path.name}" for path in run_dir.iterdir())
     yield from (f"status {field}" for field in support.status(run_dir))
@@ -67,7 +77,7 @@ def run_files(run_dir):
 
 
 def test_the_public_surface_is_exactly_what_is_pinned(monkeypatch, unbroken):
-    found = {*python_names(), *flags(monkeypatch), *run_files(unbroken)}
+    found = {*python_names(), *flags(monkeypatch), *run_files(unbroken), *key_values(monkeypatch)}
     found |= {f"key {key} {default!r}" for key, (_, default) in schema.KEYS.items()}
     found |= {f"preset {path.stem}" for path in loading.PRESETS.glob("*.py")}
     assert sorted(found) == [line for line in PINNED if not line.startswith(("json ", "optional "))]
@@ -77,7 +87,7 @@ def test_the_public_surface_is_exactly_what_is_pinned(monkeypatch, unbroken):
 def test_options_add_the_pinned_files_and_fields(monkeypatch, small, unbroken):
     monkeypatch.setattr(chips, "peak_flops", lambda kind: 1e12)
     options = {"init_from": unbroken, "lora__rank": 2, "train__dtype": "float16", "log__profile_steps": "1-1"}
-    run = Path(support.train(small(train__steps=1, eval__prompts=["the"], **options)))
+    run = Path(support.train(small(train__steps=1, eval__prompts=["the"], log__weight_stats=True, **options)))
     found = {*run_files(run), *(f"metrics sample {field}" for field in support.lines(run, "sample")[-1])}
     assert sorted(f"optional {line}" for line in found - {*PINNED}) == [x for x in PINNED if x.startswith("optional ")]
 
