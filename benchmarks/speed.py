@@ -1,6 +1,6 @@
 """Times `jaxllama benchmark` and its baselines, one after the other on one GPU, and prints the table of speeds.
 
-    python benchmarks/speed.py [WORK ...] [--chart=docs/speed.svg]
+    python benchmarks/speed.py [WORK ...] [--chart=speed.svg]
 
 The `fp8` baseline needs torchao.
 """
