@@ -69,11 +69,9 @@ class TrainingRun:
             stack.callback(self._writer.close)
             self._writer.get_ready(to_groups(engine.abstract_state))
             self._reporter = Reporter(self._open_writers(stack), engine, config.log.every_steps, self._last_step)
-            self._count_step = stack.enter_context(
-                step_bar(self.history.step, self._last_step, wanted=processes.is_leader())
-            )
+            count = stack.enter_context(step_bar(self.history.step, self._last_step, wanted=processes.is_leader()))
             guard = divergence_guard(config.train.max_nonfinite_steps)
-            monitor = Monitor([self._on_step, self._reporter.on_step, guard, self._saver.on_step])
+            monitor = Monitor([self._on_step, lambda _: count(), self._reporter.on_step, guard, self._saver.on_step])
             stopper = Stopper(config.stop, engine.layout, signals, started, self._saver.time_is_up)
             batches = stack.enter_context(contextlib.closing(self._batches()))
             every = config.eval.every_steps
@@ -140,7 +138,6 @@ class TrainingRun:
         self._watchdog.progress(compiling_next=len(programs) > 1)
         self.directory.lease.check()
         self.directory.step = result.step.number
-        self._count_step()
 
     def _record(self, step: Step) -> dict[str, Any]:
         self.directory.lease.check(afresh=processes.is_leader())
