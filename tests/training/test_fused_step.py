@@ -93,24 +93,22 @@ def test_gradients_on_a_mesh(imitated, exact, changes):
     assert_close(gradients(engine), exact, 0.2 if "train__fp8" in changes else 0.04)
 
 
-def test_rope_follows_each_row_s_own_places_on_a_mesh(imitated):
-    def hidden(engine):
-        apply = engine.jit(lambda weights: engine.blueprint.assemble(engine.blueprint.compute_copy(weights))(*rows))
-        return np.float32(apply(engine.initial_state().weights))
+def hidden(engine, *rows):
+    apply = engine.jit(lambda weights: engine.blueprint.assemble(engine.blueprint.compute_copy(weights))(*rows))
+    return np.float32(apply(engine.initial_state().weights))
 
+
+def test_rope_follows_each_row_s_own_places_on_a_mesh(imitated):
     rows = np.random.default_rng(0).integers(0, 40, (2, B, T))  # tokens, and places
     sharp = {"model__init_std": 0.08}  # or attention would be too even to depend on places
-    exact = hidden(engine_on(None, train__dtype="float32", **sharp))
-    assert_close(hidden(engine_on(imitated, 2, mesh__fsdp=2, **sharp)), exact, 0.03)
+    exact = hidden(engine_on(None, train__dtype="float32", **sharp), *rows)
+    assert_close(hidden(engine_on(imitated, 2, mesh__fsdp=2, **sharp), *rows), exact, 0.03)
 
 
 def test_a_length_that_the_mesh_does_not_divide_stays_whole(imitated):
-    def hidden(engine):
-        apply = engine.jit(lambda weights: engine.blueprint.assemble(engine.blueprint.compute_copy(weights))(tokens))
-        return np.float32(apply(engine.initial_state().weights))
-
     tokens = np.int32([[3], [5]])
-    assert_close(hidden(engine_on(imitated, 2, mesh__tensor=2)), hidden(engine_on(None, train__dtype="float32")), 0.02)
+    exact = hidden(engine_on(None, train__dtype="float32"), tokens)
+    assert_close(hidden(engine_on(imitated, 2, mesh__tensor=2), tokens), exact, 0.02)
 
 
 @pytest.mark.parametrize("mesh", [{"mesh__fsdp": 2}, {"mesh__pipeline": 2}], ids=str)
