@@ -48,6 +48,15 @@ def hopper(request):
 
 
 @pytest.fixture
+def imitated(monkeypatch):
+    """An H100 made of CPU devices, with plain JAX in each kernel's place."""
+    from tests.kernels import imitations
+
+    imitations.install(monkeypatch)
+    return Target.parse("h100-1").chip
+
+
+@pytest.fixture
 def fresh(request):
     """Other numbers at each run on a GPU, where a race may show only now and then. A failure prints the seed."""
     seed = secrets.randbits(32) if request.node.get_closest_marker("gpu") else 0

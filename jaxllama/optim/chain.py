@@ -6,7 +6,7 @@ from typing import Any
 
 import optax
 
-from jaxllama.optim.clipping import Norm, clip_by
+from jaxllama.optim.clipping import clip_to
 from jaxllama.optim.optimizers import OPTIMIZERS, Spec
 from jaxllama.optim.settings import OptimizerSettings
 
@@ -24,10 +24,10 @@ def _only(names: Collection[str], inner: optax.GradientTransformation) -> optax.
     return optax.GradientTransformation(lambda weights: inner.init(chosen(weights)), update)
 
 
-def create(settings: OptimizerSettings, specs: Mapping[str, Spec], norm: Norm) -> optax.GradientTransformation:
+def create(settings: OptimizerSettings, specs: Mapping[str, Spec]) -> optax.GradientTransformationExtraArgs:
     """The optimizer without its learning rate, which the step applies: the schedule is host arithmetic.
 
-    The links' names become the names of arrays in checkpoints.
+    Its update takes `grad_norm`. The links' names become the names of arrays in checkpoints.
     """
     links, taken = [], []
     if specialist := OPTIMIZERS[settings.name]:
@@ -36,7 +36,7 @@ def create(settings: OptimizerSettings, specs: Mapping[str, Spec], norm: Norm) -
     adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps)
     decayed = {name: spec.role != "norm" for name, spec in specs.items()}
     return optax.named_chain(
-        ("clip", clip_by(norm, settings.clip_norm) if settings.clip_norm else optax.identity()),
+        ("clip", clip_to(settings.clip_norm) if settings.clip_norm else optax.identity()),
         ("adam", _only([name for name in specs if name not in taken], adam)),
         *links,
         ("decay", optax.add_decayed_weights(settings.weight_decay, mask=decayed)),

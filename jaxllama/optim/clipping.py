@@ -1,13 +1,11 @@
 """The norm of all gradients together, and clipping by it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-
-Norm = Callable[[Any], jax.Array]
 
 
 def norm_over_layers(stacked: Collection[str], gradients: dict[str, jax.Array]) -> jax.Array:
@@ -23,11 +21,10 @@ def norm_over_layers(stacked: Collection[str], gradients: dict[str, jax.Array]) 
     return jnp.sqrt(sum(map(jnp.sum, squares)))
 
 
-def clip_by(norm: Norm, limit: float) -> optax.GradientTransformation:
-    """`optax.clip_by_global_norm` with the step's own `norm`, so that the compiler works it out only once."""
+def clip_to(limit: float) -> optax.GradientTransformationExtraArgs:
+    """`optax.clip_by_global_norm`, given the `grad_norm` that the step has worked out already."""
 
-    def clip(gradients: Any, _: Any) -> Any:
-        length = norm(gradients)
-        return jax.tree.map(lambda gradient: jnp.where(length < limit, gradient, gradient / length * limit), gradients)
+    def clip(gradients: Any, state: Any, weights: Any = None, *, grad_norm: jax.Array) -> tuple[Any, Any]:
+        return jax.tree.map(lambda g: jnp.where(grad_norm < limit, g, g / grad_norm * limit), gradients), state
 
-    return optax.stateless(clip)
+    return optax.GradientTransformationExtraArgs(optax.identity().init, clip)  # type: ignore[arg-type]

@@ -14,7 +14,7 @@ from jaxllama.common.console import size
 from jaxllama.common.errors import require
 from jaxllama.model.blueprint import Blueprint, Weights
 from jaxllama.model.settings import LoraSettings, ModelSettings
-from jaxllama.optim import chain, clipping
+from jaxllama.optim import chain
 from jaxllama.optim.fused_adam8bit import FusedAdam8bit
 from jaxllama.optim.loss_scale import LossScaler, NoScaler, ScaleState
 from jaxllama.optim.optimizers import OPTIMIZERS
@@ -107,10 +107,9 @@ class Engine(Runner):
         fused = adam8bit if "adamw8bit" in self.kernels.fused else None
         # A loop over layers, stages or passes leaves each weight's gradients in one array.
         are_layers_apart = stepped.execution.unroll and layout.mesh.shape["pipeline"] == batch_shape[0] == 1
-        stacked = [name for name, spec in trained.items() if are_layers_apart and spec.axes[0] == "layers"]
-        norm = functools.partial(clipping.norm_over_layers, stacked)
-        transformation = chain.create(optimizer, trained, norm)
-        self.recipe = Recipe(stepped, layout, transformation, norm, scaler, train.z_loss, weight_stats, fused)
+        apart = [name for name, spec in trained.items() if are_layers_apart and spec.axes[0] == "layers"]
+        transformation = chain.create(optimizer, trained)
+        self.recipe = Recipe(stepped, layout, transformation, apart, scaler, train.z_loss, weight_stats, fused)
 
         initialize = functools.partial(initial_state, self.recipe)
         self._shapes = jax.eval_shape(initialize, self._seed, {})

@@ -1,6 +1,7 @@
 """The training state and the one step that advances it."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import optax
 from jaxllama.common.batch import Batch
 from jaxllama.kernels.cross_entropy import cross_entropy
 from jaxllama.model.blueprint import Blueprint, Weights
-from jaxllama.optim.clipping import Norm
+from jaxllama.optim.clipping import norm_over_layers
 from jaxllama.optim.fused_adam8bit import FusedAdam8bit
 from jaxllama.optim.loss_scale import LossScaler, ScaleState
 from jaxllama.parallel import offload
@@ -62,12 +63,15 @@ class Recipe:
 
     blueprint: Blueprint
     layout: Layout
-    optimizer: optax.GradientTransformation
-    norm: Norm  # of the gradients
+    optimizer: optax.GradientTransformationExtraArgs
+    apart: Collection[str]  # the weights for which each layer leaves its gradient in a buffer of its own
     scaler: LossScaler
     z_loss: float
     weight_stats: bool
     fused_update: FusedAdam8bit | None = None
+
+    def norm(self, gradients: Weights) -> jax.Array:
+        return norm_over_layers(self.apart, gradients)
 
 
 def initial_state(recipe: Recipe, seed: jax.Array, given: Weights) -> TrainState:
@@ -121,7 +125,7 @@ def train_step(recipe: Recipe, state: TrainState, batch: Batch, controls: Contro
     loss, gradients = loss_and_gradients(recipe, state.for_compute, batch, scale, controls.passes, state.frozen)
     grad_norm = recipe.norm(gradients)
     finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
-    weights, moments = apply_gradients(recipe, state, gradients, grad_norm, controls.learning_rate, finite)
+    weights, moments, cast = apply_gradients(recipe, state, gradients, grad_norm, controls.learning_rate, finite)
     routine = jnp.isfinite(loss) & recipe.scaler.can_lower(state.loss_scale)
     counters = (
         state.skipped + ~finite,
@@ -129,7 +133,7 @@ def train_step(recipe: Recipe, state: TrainState, batch: Batch, controls: Contro
         jnp.where(finite, 0, state.skipped_in_a_row + ~routine),
     )
     stats = Stats(loss, grad_norm, *counters, _extras(recipe, state, gradients))
-    loss_scale, cast = recipe.scaler.update(state.loss_scale, finite), state.cast and cast_weights(recipe, weights)
+    loss_scale = recipe.scaler.update(state.loss_scale, finite)
     return TrainState(weights, state.frozen, moments, loss_scale, *counters, cast), stats
 
 
@@ -137,11 +141,14 @@ def train_step(recipe: Recipe, state: TrainState, batch: Batch, controls: Contro
 def apply_gradients(
     recipe: Recipe, state: TrainState, gradients: Weights, grad_norm: Any, rate: Any, finite: Any
 ) -> Any:
-    """The next weights and moments, which are the old ones unless `finite`."""
+    """The next weights, moments and cast weights, which are the old ones unless `finite`."""
     old = (state.weights, offload.fetch(state.optimizer, after=grad_norm))
-    direction, moments = recipe.optimizer.update(gradients, old[1], state.weights)
-    new = optax.tree.where(finite, (optax.tree.add_scale(state.weights, -rate, direction), moments), old)
-    return recipe.fused_update.redo(new, old, gradients, grad_norm, rate, finite) if recipe.fused_update else new
+    direction, moments = recipe.optimizer.update(gradients, old[1], state.weights, grad_norm=grad_norm)
+    weights, moments = optax.tree.where(finite, (optax.tree.add_scale(state.weights, -rate, direction), moments), old)
+    new = (weights, moments, state.cast and cast_weights(recipe, weights))
+    if fused := recipe.fused_update:
+        return fused.redo(new, (*old, state.cast), gradients, recipe.apart, grad_norm, rate, finite)
+    return new
 
 
 def _extras(recipe: Recipe, state: TrainState, gradients: Weights) -> dict[str, jax.Array]:

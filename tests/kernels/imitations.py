@@ -37,7 +37,7 @@ def attend(scale, rate, q, k, v, pattern):
     return jax.nn.dot_product_attention(*wide(q, k, v), mask=mask, scale=scale).astype(q.dtype)
 
 
-def update(adam, step, gradient, weight, *stored):
+def update_whole(adam, step, gradient, weight, *stored):
     def blocks(array):
         return array.reshape(*stored[1].shape, codes.BLOCK)
 
@@ -50,6 +50,18 @@ def update(adam, step, gradient, weight, *stored):
         scales = jnp.abs(moment).max(axis=-1)
         new += [codes.encode(moment / scales[..., None], signed).reshape(weight.shape), scales]
     return tuple(jnp.where(step.applies, *pair) for pair in zip(new, (weight, *stored), strict=True))
+
+
+def update(adam, step, part, gradient, held):
+    parts = held.weight.size // gradient.size
+    old, structure = jax.tree.flatten(held)
+    own = [array.reshape(parts, -1)[part] for array in old]
+    new = update_whole(adam, step, gradient, *own[:5])
+    if held.cast is not None:
+        new += (jnp.where(step.applies, new[0].astype(held.cast.dtype), own[5]),)
+    return structure.unflatten(
+        whole.reshape(parts, -1).at[part].set(one).reshape(whole.shape) for whole, one in zip(old, new, strict=True)
+    )
 
 
 def install(monkeypatch):

@@ -93,8 +93,7 @@ def test_8bit_state_is_a_quarter_of_adams(stable_embedding):
     ).specs
     weights = {name: jax.ShapeDtypeStruct(spec.shape, jnp.float32) for name, spec in specs.items()}
     small, full = (
-        jax.eval_shape(chain.create(OptimizerSettings(name), specs, optax.tree.norm).init, weights)
-        for name in ("adamw8bit", "adamw")
+        jax.eval_shape(chain.create(OptimizerSettings(name), specs).init, weights) for name in ("adamw8bit", "adamw")
     )
     sizes = [sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) for state in (small, full)]
     assert 0.25 < sizes[0] / sizes[1] < 0.27
@@ -110,10 +109,10 @@ def test_muon_takes_each_layers_projections_and_leaves_the_rest_to_adamw():
     )
 
     def first_update(transform, *trees):
-        return transform.update(trees[0], transform.init(trees[1]), trees[1])[0]
+        return transform.update(trees[0], transform.init(trees[1]), trees[1], grad_norm=1.0)[0]
 
     muon, adamw = (
-        first_update(chain.create(OptimizerSettings(n, clip_norm=0), specs, optax.tree.norm), gradients, weights)
+        first_update(chain.create(OptimizerSettings(n, clip_norm=0), specs), gradients, weights)
         for n in ("muon", "adamw")
     )
     for role in ("norm", "head"):
@@ -144,6 +143,8 @@ def test_clipping_by_the_norm_over_layers_is_optax_s(size):
     rng = np.random.default_rng(0)
     shapes = {"stack": (3, 5, 4), "gains": (3, 4), "table": (7, 4)}
     gradients = {name: np.float32(size * rng.normal(size=shape)) for name, shape in shapes.items()}
-    ours = clipping.clip_by(functools.partial(clipping.norm_over_layers, ("stack", "gains")), 0.5)
-    found, expected = (clip.update(gradients, clip.init(gradients)) for clip in (ours, optax.clip_by_global_norm(0.5)))
+    ours, theirs = clipping.clip_to(0.5), optax.clip_by_global_norm(0.5)
+    norm = clipping.norm_over_layers(("stack", "gains"), gradients)
+    found = ours.update(gradients, ours.init(gradients), grad_norm=norm)
+    expected = theirs.update(gradients, theirs.init(gradients))
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6), found, expected)

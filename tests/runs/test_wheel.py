@@ -121,6 +121,6 @@ def test_the_gpu_kernels_in_the_interpreter(environment):
     """With the newest JAX that is allowed to use them."""
     python = environment / "bin" / "python"
     run(python, "-m", "pip", "install", "--no-compile", "pytest", "jax<{}.{}.{}".format(*fused.FIRST_UNCHECKED_JAX))
-    files = ("tests/kernels/test_hopper.py", "tests/training/test_fused_step.py")
+    files = ("tests/kernels/test_hopper.py", "tests/training/test_fused_step.py", "tests/training/test_fused_update.py")
     summary = run(python, "-m", "pytest", "-q", "-m", "interpreted", *files, cwd=support.ROOT).stdout.splitlines()[-1]
     assert "passed" in summary and "skipped" not in summary

@@ -1,58 +1,23 @@
 """Whole steps with the fused kernels give the numbers of the plain ones."""
 
-import functools
 import re
-from unittest import mock
 
 import jax
 import numpy as np
 import optax
 import pytest
 
-from jaxllama.config import schema
-from jaxllama.data.loader import Loader
-from jaxllama.data.objectives import Causal, DocumentMarks
-from jaxllama.optim import clipping
-from jaxllama.optim.adam8bit import dequantize, quantize
-from jaxllama.optim.fused_adam8bit import Numbers
-from jaxllama.optim.settings import OptimizerSettings
-from jaxllama.parallel.layout import Layout
 from jaxllama.parallel.targets import Target
-from jaxllama.run import assembly
 from jaxllama.training.saving import to_groups
 from jaxllama.training.schedule import Position, Step
-from jaxllama.training.step import Controls, apply_gradients, loss_and_gradients
-from tests import support
-from tests.kernels import imitations
-
-B, T = 2, 30
-BASE = {
-    **{"model.num_layers": 2, "model.hidden_size": 128, "model.num_heads": 2, "model.mlp_size": 256},
-    **{"model.vocab_size": 40, "data.seq_len": T, "train.batch_size": B},
-}
-
-
-def engine_on(chip, devices=1, **changes):
-    config = schema.from_flat(BASE | support.dotted(changes))
-    return assembly.engine_on(Layout.create(config.mesh, jax.devices()[:devices], chip), config)
-
-
-def batch_for(engine):
-    def row(number):
-        return Causal(T, DocumentMarks(0, None)).row(np.random.default_rng(number).integers(0, 9, T + 1))
-
-    return Loader(row, engine.layout.batch, engine.batch_shape).batch(0, B)
+from jaxllama.training.step import Controls, loss_and_gradients
+from tests.training.small_engines import B, T, assert_close, batch_for, engine_on
 
 
 def gradients(engine):
     state = engine.initial_state()
     found = engine.jit(lambda *inputs: loss_and_gradients(engine.recipe, *inputs))(state.weights, batch_for(engine))
     return jax.device_get(found)
-
-
-def assert_close(found, expected, tolerance):
-    errors = jax.tree.map(lambda ours, theirs: np.linalg.norm(ours - theirs) / np.linalg.norm(theirs), found, expected)
-    assert np.max(jax.tree.leaves(errors)) < tolerance, errors
 
 
 @pytest.fixture(scope="module")
@@ -70,12 +35,6 @@ def test_gradients_on_a_gpu(exact, changes):
     engine = engine_on(None, **changes)
     assert "rms_norm" in engine.kernels.fused
     assert_close(gradients(engine), exact, 0.2 if "train__fp8" in changes else 0.04)
-
-
-@pytest.fixture
-def imitated(monkeypatch):
-    imitations.install(monkeypatch)
-    return Target.parse("h100-1").chip
 
 
 @pytest.mark.parametrize(
@@ -120,14 +79,6 @@ def test_the_gradient_norm_of_unrolled_layers_is_right_and_gathers_nothing(imita
     assert not re.search(r"all-gather|all-to-all|collective-permute|f32\[\d\S* all-reduce", norm.as_text())
 
 
-def test_the_step_and_its_clipping_share_one_norm_that_takes_the_layers_apart(imitated, monkeypatch):
-    monkeypatch.setattr(clipping, "norm_over_layers", norm := mock.Mock(wraps=clipping.norm_over_layers))
-    engine = engine_on(imitated, model__fused_kernels=False, model__attention="reference")
-    engine.jitted_step.trace(engine.abstract_input, batch_for(engine), Controls(0.0, 0, 0))
-    stacks = [name for name in engine.blueprint.specs if name.startswith("blocks.")]
-    assert [call.args[0] for call in norm.call_args_list] == [stacks, stacks]
-
-
 def test_on_a_gpu_the_update_hands_the_next_step_its_cast_weights():
     chips = (None, Target.parse("h100-1").chip)
     losses = []
@@ -151,54 +102,6 @@ def test_the_step_lowers_for_a_mesh_of_h100s(recipe):
     engine = engine_on(Target.parse("h100-4").chip, 4, mesh__tensor=2, model__position="alibi", **options)
     traced = engine.jitted_step.trace(engine.abstract_input, batch_for(engine), Controls(0.0, 0, 0))
     assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") >= 7
-
-
-def check_8bit_updates(chip, rng, devices=1, **changes):
-    """Each starts from the plain twin's state, so that one code rounded the other way does not grow."""
-    sizes = {"model__hidden_size": 256, "model__num_layers": 1, "model__head_size": 8, "model__mlp_size": 16}
-    if jax.default_backend() == "gpu":
-        sizes = {"model__hidden_size": 768, "model__num_layers": 3, "model__mlp_size": 1000}
-    recipe = {**sizes, "optimizer__name": "adamw8bit", "optimizer__eps": 1e-4, **changes}
-    fused, plain = (engine_on(chip, devices, model__fused_kernels=on, **recipe) for on in (True, False))
-    assert fused.recipe.fused_update.shardings and not plain.recipe.fused_update
-    updates = [engine.jit(functools.partial(apply_gradients, engine.recipe)) for engine in (fused, plain)]
-    state = plain.initial_state()
-    for size, finite in ((1e-5, True), (1.0, True), (np.nan, False)):  # unclipped, clipped, skipped
-        drawn = {
-            name: rng.normal(size=w.shape) * 10 ** rng.uniform(-3, 0, w.shape) for name, w in state.weights.items()
-        }
-        given = {name: np.float32((size * g).astype(jax.numpy.bfloat16)) for name, g in drawn.items()}
-        found, expected = (update(state, given, optax.tree.norm(given), 0.1, finite) for update in updates)
-        if not finite:
-            jax.tree.map(np.testing.assert_array_equal, found, (state.weights, state.optimizer))
-            continue
-        assert_close(*(optax.tree.sub(weights, state.weights) for weights, _ in (found, expected)), 1e-4)
-        assert_close(moments(found[1]["adam8bit"]), moments(expected[1]["adam8bit"]), 1e-3)
-        state = state._replace(weights=expected[0], optimizer=expected[1])
-
-
-def moments(state):
-    sides = ((state.mu, True), (state.nu, False))
-    return state.count, [np.float64(dequantize(stored, signed)) for side, signed in sides for stored in side.values()]
-
-
-def test_the_8bit_update(hopper, fresh):
-    check_8bit_updates(hopper, fresh)
-
-
-def test_the_8bit_update_drops_momentum_whose_second_moment_rounded_to_zero(hopper):
-    from jaxllama.kernels.hopper.adam8bit import update
-
-    mu = np.ones((8, 256), np.float32)
-    nu = np.float32(np.where(np.arange(256) % 3, mu, 1e-12))
-    stored = (*quantize(mu, signed=True), *quantize(nu, signed=False))
-    numbers = Numbers(*jax.numpy.ones(5))
-    weight = update(OptimizerSettings(), numbers, jax.numpy.zeros(mu.shape, "bfloat16"), 0 * mu, *stored)[0]
-    np.testing.assert_allclose(weight, np.where(nu == 1, -0.9 / 0.95**0.5, 0), rtol=1e-5)
-
-
-def test_the_8bit_update_on_a_mesh(imitated, fresh):
-    check_8bit_updates(imitated, fresh, 4, mesh__tensor=2, model__hidden_size=512, optimizer__clip_norm=0)
 
 
 @pytest.mark.parametrize(

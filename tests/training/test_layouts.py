@@ -130,7 +130,7 @@ def test_zero_3_gathers_one_layer_at_a_time(like):
 def test_no_optimizer_gathers_a_stack_of_layers(name):
     engine = engine_on(8, mesh__tensor=2, optimizer__name=name)
     state = engine.abstract_state
-    shardings = jax.tree.map(lambda leaf: leaf.sharding, (state.weights, state.optimizer))
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, (state.weights, state.optimizer, None))
     update = engine.jit(functools.partial(apply_gradients, engine.recipe), out_shardings=shardings)
     found = collectives(update.lower(state, state.weights, 1.0, 0.1, True).compile().as_text())
     assert max(math.prod(one.shape) for one in found) <= D * F
