@@ -5,6 +5,8 @@ from pathlib import Path
 
 # Before JAX is imported. JAX_PLATFORMS=cuda,cpu runs the tests marked `gpu`.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+if "cuda" in os.environ["JAX_PLATFORMS"]:  # as in the step: tuning Triton's matmuls would take most of the time
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 # One for each of pytest's workers, because JAX can read an entry that another process has only half written.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = (
