@@ -53,7 +53,9 @@ def check_save_fits(engine: Engine) -> None:
     mesh = engine.layout.mesh
     per_device = checkpoint_bytes(engine.abstract_state) // mesh.size
     offloaded = bytes_per_device(engine.abstract_state, on_host=True)
-    needed, limit = (2 * per_device + offloaded) * len(mesh.local_devices), host_memory.total_bytes()
+    # A GPU copies into pinned memory, of which XLA takes up to twice what it is asked for.
+    pinned = (per_device + offloaded) * (2 if engine.layout.device.platform == "gpu" else 1)
+    needed, limit = (pinned + per_device) * len(mesh.local_devices), host_memory.total_bytes()
     if needed > limit:  # only a warning, because a limit may leave out swap or pinned memory
         log.warning(
             f"a save needs about {size(needed)} of host memory, but this process may have {size(limit)}, so it may "

@@ -1,7 +1,13 @@
+import jax
 import pytest
 
 from jaxllama.common import host_memory
 from jaxllama.common.errors import UserError
+from jaxllama.config import loading
+from jaxllama.parallel.layout import Layout
+from jaxllama.parallel.targets import Target
+from jaxllama.run import assembly
+from jaxllama.training import memory
 from jaxllama.training.engine import Engine
 from tests import support
 
@@ -26,3 +32,12 @@ def test_a_run_is_warned_if_its_host_cannot_hold_a_save(
     job_memory(2 * sum(array.nbytes for array in support.saved_arrays(unbroken, 8).values()) + spare)
     support.train(small(stop__every_steps=1))
     assert ("warning: a save needs about 0.8 MiB of host memory" in log_text()) == is_warned
+
+
+@pytest.mark.parametrize(("host_gib", "is_warned"), [(108, True), (125, False)])
+def test_the_warning_for_a_gpu_follows_a_save_of_7b_that_took_109_gib(monkeypatch, log_text, host_gib, is_warned):
+    monkeypatch.setattr(host_memory, "total_bytes", lambda: host_gib * 2**30)
+    config = loading.load("7b_one_gpu", [])
+    layout = Layout.create(config.mesh, jax.devices()[:1], Target.parse("h100-1").chip)
+    memory.check_save_fits(assembly.engine_on(layout, config))
+    assert ("a save needs about" in log_text()) == is_warned
