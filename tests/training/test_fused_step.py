@@ -1,12 +1,14 @@
 """Whole steps with the fused kernels give the numbers of the plain ones."""
 
 import re
+from unittest import mock
 
 import jax
 import numpy as np
 import optax
 import pytest
 
+from jaxllama.optim.clipping import norm_over_layers
 from jaxllama.parallel.targets import Target
 from jaxllama.training.saving import to_groups
 from jaxllama.training.schedule import Position, Step
@@ -77,6 +79,15 @@ def test_the_gradient_norm_of_unrolled_layers_is_right_and_gathers_nothing(imita
     norm = engine.jit(engine.recipe.norm).lower(gradients).compile()
     assert float(norm(gradients)) == pytest.approx(float(optax.tree.norm(exact[1])), rel=1e-5)
     assert not re.search(r"all-gather|all-to-all|collective-permute|f32\[\d\S* all-reduce", norm.as_text())
+
+
+@pytest.mark.parametrize(("microbatch", "are_apart"), [(0, True), (1, False)])
+def test_the_step_takes_one_norm_and_by_layer_if_the_gradients_lie_so(imitated, monkeypatch, microbatch, are_apart):
+    monkeypatch.setattr("jaxllama.training.step.norm_over_layers", norm := mock.Mock(wraps=norm_over_layers))
+    engine = engine_on(imitated, train__microbatch_size=microbatch, model__attention="reference")
+    engine.jitted_step.trace(engine.abstract_input, batch_for(engine), Controls(0.0, 0, 0))
+    stacks = [name for name in engine.blueprint.specs if name.startswith("blocks.")]
+    assert [call.args[0] for call in norm.call_args_list] == [stacks if are_apart else []]
 
 
 def test_on_a_gpu_the_update_hands_the_next_step_its_cast_weights():
