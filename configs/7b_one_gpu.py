@@ -4,7 +4,7 @@
 
 There is no room for a float32 sum of gradients, so a step is one pass, and the rate suits that small batch.
 With model.remat=full the batch can be larger. Without the fused kernels, or with train.fp8, use 2 rows.
-A save takes about 110 GiB of host memory.
+The host needs about 120 GiB of memory for saves, and takes most of that at start-up.
 The corpus is FineWeb-Edu, and the tokenizer is a copy of Llama 2's that needs no login.
 """
 

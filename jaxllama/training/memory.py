@@ -59,7 +59,8 @@ def check_save_fits(engine: Engine) -> None:
     if needed > limit:  # only a warning, because a limit may leave out swap or pinned memory
         log.warning(
             f"a save needs about {size(needed)} of host memory, but this process may have {size(limit)}, so it may "
-            "be killed. Ask for more (Slurm's --mem, or the container's limit), or use more hosts."
+            "be killed, with GPUs already at start-up. Ask for more (Slurm's --mem, or the container's limit), or use "
+            "more hosts."
         )
 
 

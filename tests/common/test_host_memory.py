@@ -34,10 +34,14 @@ def test_a_run_is_warned_if_its_host_cannot_hold_a_save(
     assert ("warning: a save needs about 0.8 MiB of host memory" in log_text()) == is_warned
 
 
-@pytest.mark.parametrize(("host_gib", "is_warned"), [(108, True), (125, False)])
-def test_the_warning_for_a_gpu_follows_a_save_of_7b_that_took_109_gib(monkeypatch, log_text, host_gib, is_warned):
+@pytest.mark.parametrize(
+    ("offload", "host_gib", "is_warned"), [(False, 108, True), (False, 125, False), (True, 125, True)]
+)
+def test_the_warning_for_a_gpu_follows_a_save_of_7b_that_took_109_gib(
+    monkeypatch, log_text, offload, host_gib, is_warned
+):
     monkeypatch.setattr(host_memory, "total_bytes", lambda: host_gib * 2**30)
-    config = loading.load("7b_one_gpu", [])
+    config = loading.load("7b_one_gpu", [f"--config.optimizer.offload={offload}"])
     layout = Layout.create(config.mesh, jax.devices()[:1], Target.parse("h100-1").chip)
     memory.check_save_fits(assembly.engine_on(layout, config))
     assert ("a save needs about" in log_text()) == is_warned
