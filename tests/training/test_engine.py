@@ -184,8 +184,9 @@ def test_z_loss_reaches_the_gradient_and_not_the_logged_loss():
     assert float(stats.grad_norm) != pytest.approx(three_steps()[1], rel=0.02)
 
 
-def test_each_step_drops_other_units():
-    engine = engine_with((1, 1, 1), model__hidden_dropout=0.5)
+@pytest.mark.parametrize("kind", ["model__hidden_dropout", "model__attention_dropout"])
+def test_each_step_drops_other_units(kind):
+    engine = engine_with((1, 1, 1), **{kind: 0.5})
     steps = [dataclasses.replace(STEP, after=Position(number)) for number in (1, 1, 2)]
     first, again, second = (
         float(engine.step(engine.initial_state(), batch_for(engine), step)[1].loss) for step in steps
