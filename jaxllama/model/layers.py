@@ -12,7 +12,9 @@ from jaxllama.common.errors import require
 from jaxllama.kernels.dropout import dropout, fold_each
 from jaxllama.kernels.fp8 import Product, fp8_matmul
 from jaxllama.kernels.matmul import matmul
+from jaxllama.kernels.qk_norm import fused_qk_norm
 from jaxllama.kernels.rms_norm import fused_rms_norm, rms_norm
+from jaxllama.kernels.rope import Rotation, rotate
 from jaxllama.model.execution import Execution
 from jaxllama.model.settings import LORA_TARGETS, LoraSettings, ModelSettings
 from jaxllama.parallel.layout import constrain
@@ -102,19 +104,20 @@ class RMSNorm(nnx.Module):
 
 
 class HeadNorm(nnx.Module):
-    """For queries or keys, before RoPE: over each head with a gain that they share, or over all together."""
+    """For queries or keys: over each head with a gain that they share, or over all together. RoPE follows it."""
 
-    def __init__(self, settings: ModelSettings, heads: int) -> None:
+    def __init__(self, settings: ModelSettings, execution: Execution, heads: int) -> None:
         size = settings.head_size * (heads if settings.qk_norm_all_heads else 1)
         self.gain = nnx.Param(jnp.ones(size), axes=(None,), role="norm")
-        self.eps = settings.norm_eps
+        self.eps, self.is_fused = settings.norm_eps, "qk_norm" in execution.fused
 
     @jax.named_scope("qk_norm")
-    def __call__(self, x_BTHE: jax.Array) -> jax.Array:
+    def __call__(self, x_BTHE: jax.Array, rotation: Rotation | None) -> jax.Array:
         gain = self.gain[...]
-        return _plain_rms_norm(self.eps, x_BTHE.reshape(*x_BTHE.shape[:2], -1, len(gain)), gain)[1].reshape(
-            x_BTHE.shape
-        )
+        if self.is_fused and rotation:
+            return fused_qk_norm(self.eps, x_BTHE, gain, rotation)
+        _, normalized = _plain_rms_norm(self.eps, x_BTHE.reshape(*x_BTHE.shape[:2], -1, len(gain)), gain)
+        return rotate(normalized.reshape(x_BTHE.shape), rotation)
 
 
 class LayerNorm(nnx.Module):

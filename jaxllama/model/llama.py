@@ -57,8 +57,8 @@ class Attention(nnx.Module):
         self.key = Projection("k", (D, K * E), ("width", "heads"), std, execution, rngs, part, has_bias)
         self.value = Projection("v", (D, K * E), ("width", "heads"), std, execution, rngs, 0, has_bias)
         self.output = Projection("o", (H * E, D), ("heads", "width"), settings.output_std, execution, rngs)
-        self.query_norm = HeadNorm(settings, H) if settings.qk_norm else None
-        self.key_norm = HeadNorm(settings, K) if settings.qk_norm else None
+        self.query_norm = HeadNorm(settings, execution, H) if settings.qk_norm else None
+        self.key_norm = HeadNorm(settings, execution, K) if settings.qk_norm else None
         self.head_size = E
         self.query_factor = settings.attention_multiplier * E**0.5 or 1  # every kernel divides by that root
         self.kernel = execution.attention
@@ -73,9 +73,6 @@ class Attention(nnx.Module):
         q_BTHE = self.query(for_query, keys_B).reshape(B, T, -1, self.head_size)
         k_BSKE = self.key(for_key, keys_B).reshape(B, T, -1, self.head_size)
         v_BSKE = self.value(for_value, keys_B).reshape(B, T, -1, self.head_size)
-        if self.query_norm and self.key_norm:
-            q_BTHE, k_BSKE = self.query_norm(q_BTHE), self.key_norm(k_BSKE)
-        q_BTHE = scaled(q_BTHE, self.query_factor)
         mixed_BTHE, cache = kinds.apply(lambda kind: self._mix(q_BTHE, k_BSKE, v_BSKE, context, keys_B, cache, kind))
         return checkpoint_name(self.output(mixed_BTHE.reshape(B, T, -1), keys_B), "attention_output"), cache
 
@@ -83,6 +80,9 @@ class Attention(nnx.Module):
         self, q_BTHE: Any, k_BSKE: Any, v_BSKE: Any, context: Context, keys_B: Any, cache: Cache, kind: Kind
     ) -> tuple[jax.Array, Cache]:
         rows, rotation = context.rows, context.rotation if kind.has_rope else None
+        if self.query_norm and self.key_norm:
+            q_BTHE, k_BSKE, rotation = self.query_norm(q_BTHE, rotation), self.key_norm(k_BSKE, rotation), None
+        q_BTHE = scaled(q_BTHE, self.query_factor)
         mask = Mask(rows.segments_BT, rows.in_prefix_BS, kind.window)
         if cache is None:
             pattern = Pattern(mask, context.slopes_H, split_each(keys_B, q_BTHE.shape[2]), rotation)

@@ -41,9 +41,6 @@ def run_stack(
         traced_once = {policy: jax.jit(_layer(policy, _INPUT_ONLY, execution.gathers_layers)) for policy, _ in runs}
         own = [(*rest, Kinds.of([kind])) for rest, kind in zip(_unstack((blocks, numbers_L, None)), kinds, strict=True)]
         return run_paced([traced_once[name] for name in policies], execution.gathers_layers, stream, own, context), None
-    if "experts" in execution.fused and len(numbers_L) <= 4 and not (is_sharded() or execution.lora.rank or cache):
-        # XLA would build the update around the stacking of so few gradients, and then cannot do it in place.
-        blocks = jax.lax.optimization_barrier(blocks)
     # A rolled loop already stops the compiler from merging the recomputation with the original.
     layers = {
         policy: functools.partial(_layer(policy, execution.unroll and _INPUT_ONLY), context) for policy, _ in runs

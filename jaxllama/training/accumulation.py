@@ -1,6 +1,7 @@
 """Sums gradients over microbatches and devices, with no more traffic than the ZeRO stage calls for."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -46,16 +47,24 @@ def _over_passes(function: Callable[[Batch], tuple[Any, Any]], batch: Batch, pas
 
 
 def sum_gradients(
-    blueprint: Blueprint, layout: Layout, gradient: Callable[[Batch], tuple[Weights, Any]], batch: Batch, passes: Any
+    blueprint: Blueprint,
+    layout: Layout,
+    apart: Collection[str],
+    gradient: Callable[[Batch], tuple[Weights, Any]],
+    batch: Batch,
+    passes: Any,
 ) -> tuple[Weights, Any, jax.Array]:
     """`gradient` also gives figures of its rows, and each token's loss. Returns the sums, and all the tokens' losses.
 
     Those stay on their devices. Summing each row's here would take a collective in every pass, if rows are split.
+    On one device, each layer of a weight that is `apart` has a sum of its own, which its matmul adds to directly.
     """
+    apart = () if is_sharded() else apart
 
     def of_rows(rows: Batch) -> tuple[tuple[Weights, jax.Array], jax.Array]:
         gradients, (loss, of_tokens) = gradient(rows)
-        return (_laid_out(blueprint, layout.gradient_sum, gradients), loss), of_tokens
+        gradients = _laid_out(blueprint, layout.gradient_sum, gradients)
+        return (gradients | {name: jnp.unstack(gradients[name]) for name in apart}, loss), of_tokens
 
     def of_replicas(rows: Batch) -> tuple[tuple[Weights, jax.Array], jax.Array]:
         split = jax.tree.map(lambda array: array.reshape(layout.size(axes), -1, *array.shape[1:]), rows)
@@ -68,7 +77,16 @@ def sum_gradients(
         gradients, loss = jax.tree.map(lambda sums: sums.sum(axis=0), of_each)
     else:
         (gradients, loss), of_tokens = _over_passes(of_rows, batch, passes)
+    gradients |= {name: _stacked(gradients[name]) for name in apart}
     return _laid_out(blueprint, layout.storage, gradients), loss, of_tokens
+
+
+def _stacked(layers: Sequence[jax.Array]) -> jax.Array:
+    """XLA would build the update around a concatenation of up to four arrays, and then could not do it in place."""
+    if len(layers) > 4:
+        return jnp.stack(layers)
+    spaces = ([(place, len(layers) - 1 - place)] + [(0, 0)] * layers[0].ndim for place in range(len(layers)))
+    return functools.reduce(jnp.add, map(jnp.pad, (layer[None] for layer in layers), spaces))
 
 
 def _laid_out(blueprint: Blueprint, sharding_of: Callable[..., Any], weights: Weights) -> Weights:

@@ -47,8 +47,8 @@ class Engine(ShardedModel):
         blueprint = Blueprint(spec.model, placement.kernels.without_fp8(execution)) if spec.train.fp8 else stepped
         super().__init__(blueprint, layout, plan.batch_shape, spec.seq_len)
         self.plan, self._seed = plan, np.uint32(spec.seed)
-        # A loop over layers, stages or passes leaves each weight's gradients in one array.
-        are_layers_apart = execution.unroll and plan.stages == plan.passes == 1
+        # A loop over layers or stages leaves each weight's gradients in one array, and so do passes on a mesh.
+        are_layers_apart = execution.unroll and plan.stages == 1 and 1 in (plan.passes, layout.mesh.size)
         apart = [name for name, weight in stepped.trained.items() if are_layers_apart and weight.axes[0] == "layers"]
         update = fused_adam8bit.fuse(spec.update, layout, apart) if "adamw8bit" in execution.fused else spec.update
         update = muon.fuse(update) if "muon" in execution.fused else update
@@ -58,7 +58,7 @@ class Engine(ShardedModel):
         self.abstract_state = self.abstract_input = placement.state
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         # Without explicit output shardings, the moments would be created whole on every device.
-        self._initialize = self.jit(spec.initial_state, out_shardings=shardings, donate_argnums=1)
+        self.initializer = self.jit(spec.initial_state, out_shardings=shardings, donate_argnums=1)
         # The update has the new weights at hand, so it casts them for the next step, which need not read them again.
         if layout.device.platform == "gpu" and spec.train.dtype != "float32":
             cast = functools.partial(cast_weights, self.parts)
@@ -80,7 +80,7 @@ class Engine(ShardedModel):
         return self.jitted_step.lower(self.abstract_input, batch, Controls(np.float32(0), *[self._seed] * 2)).compile()
 
     def initial_state(self, given: Weights | None = None) -> TrainState:
-        return self._initialize(self._seed, given or {})
+        return self.initializer(self._seed, given or {})
 
     def ready(self, state: TrainState) -> TrainState:
         """A new or restored state, with what only the step needs."""

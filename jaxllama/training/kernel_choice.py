@@ -92,6 +92,14 @@ class KernelChoice:
             f"it takes only plain matrices, but {', '.join(extras)}": extras,
         }
 
+    def _qk_norm_limits(self) -> dict[str, object]:
+        model = self.plain.settings
+        return {
+            "it takes one head at a time": model.qk_norm_all_heads,
+            "it needs a head size of 64 or 128": model.head_size not in (64, 128),
+            "it needs model.position=rope": model.position != "rope",
+        }
+
     def _obstacles(self) -> dict[str, str | None]:
         """For each operation of this step that has a fused kernel, why it cannot take it."""
         model, width, dtype = self.plain.settings, self.plain.settings.hidden_size, self.plain.execution.dtype
@@ -105,6 +113,12 @@ class KernelChoice:
             **({"fp8": {}} if self.plain.execution.fp8 else {}),
             **({"muon": {}} if muon.is_in(self.optimizer) else {}),
             **fused_adam8bit.obstacles(self.optimizer, self.layout),
+            **({"qk_norm": self._qk_norm_limits()} if model.qk_norm else {}),
+            "loss": {
+                "it needs train.dtype=bfloat16": dtype != "bfloat16",
+                "it needs a model.vocab_size that is a multiple of 128": model.vocab_size % 128,
+                "mesh.tensor and mesh.pipeline split the vocabulary": self.layout.size(("tensor", "pipeline")) > 1,
+            },
         }
         shared = availability.obstacle(self.layout.device, dtype, wanted=model.fused_kernels)
         return {name: shared or availability.first_reason(own) for name, own in limits.items()}

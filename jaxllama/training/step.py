@@ -103,7 +103,8 @@ def token_losses(blueprint: Blueprint, weights: Weights, rows: Batch) -> tuple[j
     model, beside = blueprint.assemble(weights), (rows.positions, rows.segments, rows.in_prefix, rows.dropout_keys)
     hidden, sums = model.with_sums(rows.inputs, Rows(*beside, rows.shares))
     totals = {name: of_rows.sum(axis=0) for name, of_rows in sums.items()}
-    return *cross_entropy(hidden, model.head_VD, rows.targets, blueprint.execution.loss_chunks), totals
+    how = (blueprint.execution.loss_chunks, "loss" in blueprint.execution.fused)
+    return *cross_entropy(hidden, model.head_VD, rows.targets, *how), totals
 
 
 def _with_shares(batch: Batch) -> Batch:
@@ -149,7 +150,8 @@ def _differentiate(
     # Cast outside `grad`, so that it happens once per step and each pass's gradients stay half the size.
     trained, base = (working_copy(parts.blueprint, parts.layout, group) for group in (weights, frozen or {}))
     gradient = functools.partial(jax.grad(objective, has_aux=True), trained)
-    gradients, (loss, sums), of_tokens = sum_gradients(parts.blueprint, parts.layout, gradient, batch, passes)
+    summed = sum_gradients(parts.blueprint, parts.layout, parts.apart, gradient, batch, passes)
+    gradients, (loss, sums), of_tokens = summed
     return loss, optax.tree.scale(1 / scale, gradients), of_tokens, sums
 
 

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxllama.kernels import codebooks, grouped_matmul, newton_schulz
-from jaxllama.kernels.hopper import adam8bit, flash, fp8, matmul, rms_norm, symmetric
-from jaxllama.kernels.rope import rotate
+from jaxllama.kernels.hopper import adam8bit, flash, fp8, matmul, qk_norm, rms_norm, softmax, symmetric
+from jaxllama.kernels.rope import Rotation, rotate
 
 
 def wide(*arrays):
@@ -21,6 +21,22 @@ def gradients(y, scales, gain, d_residual, d_y):
     y, d_y = wide(y, d_y)
     d_x = d_residual + scales * (d_y * gain - y / gain * jnp.mean(d_y * y, axis=-1, keepdims=True))
     return d_x.astype(d_residual.dtype), d_y * y / gain
+
+
+def normalize_and_rotate(eps, gain, cos, sin, x):
+    return (rotate(normalize(eps, *wide(x), gain)[0], Rotation(cos, sin)).astype(x.dtype),)
+
+
+def head_gradients(eps, gain, cos, sin, x, d_y):
+    _, pullback = jax.vjp(lambda x, gain: normalize_and_rotate(eps, gain, cos, sin, x), x, gain)
+    d_x, d_gain = pullback((d_y,))
+    return d_x, d_gain[None, None, None]
+
+
+def exponentiate(logits, targets):
+    shifts = wide(logits)[0].max(axis=-1) - 5
+    values, of_targets = jnp.exp(logits - shifts[..., None]), jnp.take_along_axis(logits, targets[..., None], axis=-1)
+    return values.astype(logits.dtype), values.sum(axis=-1), shifts, *wide(of_targets[..., 0])
 
 
 def matmul_then(finish, x, kernel, *extras, transposed):
@@ -69,6 +85,9 @@ def install(monkeypatch):
     kernels = [(rms_norm, normalize), (rms_norm, gradients), (matmul, matmul_then), (fp8, round_both_ways)]
     for module, imitation in (
         *kernels,
+        (qk_norm, normalize_and_rotate),
+        (qk_norm, head_gradients),
+        (softmax, exponentiate),
         (flash, attend),
         (adam8bit, update),
         (symmetric, newton_schulz.symmetric_product),

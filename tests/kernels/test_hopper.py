@@ -9,12 +9,14 @@ import pytest
 
 from jaxllama.kernels import newton_schulz
 from jaxllama.kernels.attention import attend
+from jaxllama.kernels.cross_entropy import cross_entropy
 from jaxllama.kernels.fp8 import Product, fp8_matmul
-from jaxllama.kernels.hopper import matmul
+from jaxllama.kernels.hopper import matmul, qk_norm, softmax
 from jaxllama.kernels.masks import Mask
 from jaxllama.kernels.plain_attention import Pattern
+from jaxllama.kernels.qk_norm import fused_qk_norm
 from jaxllama.kernels.rms_norm import fused_rms_norm, rms_norm
-from jaxllama.kernels.rope import Rotation
+from jaxllama.kernels.rope import Rotation, rotate
 from jaxllama.kernels.swiglu import fused_swiglu
 from jaxllama.parallel.layout import map_over
 
@@ -83,6 +85,38 @@ def test_rms_norm(hopper, fresh, width):
     x[0, 1], gain[:3] = 0, (0, 1e-30, -1e-9)
     fused, twin = (functools.partial(norm, 10.0) for norm in (fused_rms_norm, rms_norm))
     assert worst_error(fused, twin, [x, gain], fresh) < 5e-3
+
+
+@pytest.mark.parametrize(("head_size", "own_places"), [(64, True), (128, False)])
+def test_qk_norm(hopper, fresh, monkeypatch, head_size, own_places):
+    monkeypatch.setattr(qk_norm, "MULTIPROCESSORS", size(qk_norm.MULTIPROCESSORS, 1))  # so that each takes turns
+    B, T, H = (*size((3, 3001), (2, 21)), 3 if own_places else 4)
+    x, gain = normal(fresh, (B, T, H, head_size), std=30), normal(fresh, head_size, np.float32)
+    x[0, 1], gain[0] = 0, 0
+    angles = fresh.uniform(0, 7, (B if own_places else 1, T, head_size // 2)).astype(np.float32)
+    rotation = Rotation(1.3 * np.cos(angles), 1.3 * np.sin(angles))  # YaRN scales them
+    fused = functools.partial(fused_qk_norm, 10.0, rotation=rotation)
+    assert worst_error(fused, lambda *own: rotate(rms_norm(10.0, *own)[1], rotation), [x, gain], fresh) < 5e-3
+
+
+def loss_inputs(rng, B, T, V):
+    """Every logit is exact in bfloat16. The rows differ in how far their targets lie below the largest, and where."""
+    hidden, head = np.zeros((B, T, 16), np.float32), np.round(normal(rng, (V, 16), np.float32, 8)) / 4
+    np.put_along_axis(hidden, rng.integers(0, 16, (B, T, 1)), rng.choice([0, 0.5, 2, 16], (B, T, 1)), axis=-1)
+    targets = np.where(rng.random((B, T)) < 0.3, (hidden @ head.T).argmax(axis=-1), rng.integers(0, V, (B, T)))
+    hidden[0, :2], targets[0, :2], head[[V // 2, V - 1], 0] = np.eye(16)[0], (0, V - 1), (40, 200)
+    return [hidden.astype(jnp.bfloat16), head.astype(jnp.bfloat16)], np.int32(targets)
+
+
+@pytest.mark.parametrize("vocabulary", ["small", "large"])
+def test_loss(hopper, fresh, monkeypatch, vocabulary):
+    """With an odd number of rows, XLA pads the matmul, and the kernel works on a slice of its result."""
+    monkeypatch.setattr(softmax, "_CHUNK", size(softmax._CHUNK, 2048))
+    inputs, targets = loss_inputs(fresh, *size((3, 301), (2, 3)), 128 if vocabulary == "small" else size(50304, 5248))
+    fused, twin = (functools.partial(cross_entropy, targets_BT=targets, fused=fused) for fused in (True, False))
+    assert worst_error(fused, twin, inputs, fresh) < 5e-3
+    found = jax.jit(lambda *own: jax.vjp(fused, *own)[0])(*inputs)  # with no gradient, it would take the twin
+    np.testing.assert_allclose(found, jax.jit(twin)(*map(np.float32, inputs)), rtol=1e-5, atol=1e-5)
 
 
 def plain_swiglu(x, gate, up, down):

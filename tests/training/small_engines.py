@@ -12,7 +12,7 @@ from tests import support
 B, T = 2, 30
 BASE = {
     **{"model.num_layers": 2, "model.hidden_size": 128, "model.num_heads": 2, "model.mlp_size": 256},
-    **{"model.vocab_size": 40, "data.seq_len": T, "train.batch_size": B},
+    **{"model.vocab_size": 128, "data.seq_len": T, "train.batch_size": B},
 }
 
 

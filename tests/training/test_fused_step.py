@@ -25,6 +25,10 @@ SWITCHES = {
     **{"model__embedding_multiplier": 3, "model__residual_multiplier": 0.22},
     **{"model__attention_multiplier": 0.05, "model__logits_scaling": 2},
 }
+MUON_RECIPE = {
+    **{"optimizer__name": "muon", "model__qk_norm": True, "model__position": "rope"},
+    **{"mesh__tensor": 1, "model__vocab_size": 9344},
+}
 
 
 def gradients(engine):
@@ -65,6 +69,15 @@ def test_gradients_on_a_mesh(imitated, exact, changes):
     assert_close(gradients(engine), exact, 0.2 if "train__fp8" in changes else 0.04)
 
 
+@pytest.mark.parametrize("layers", [2, 5])
+def test_gradients_that_are_summed_by_layer(imitated, exact, layers):
+    """Few layers are stacked again in another way than many."""
+    plain = exact if layers == 2 else gradients(engine_on(None, train__dtype="float32", model__num_layers=layers))
+    engine = engine_on(imitated, model__num_layers=layers, train__microbatch_size=1)
+    assert engine.parts.apart and "loss" in engine.plan.execution().fused
+    assert_close(gradients(engine), plain, 0.04)
+
+
 @pytest.mark.parametrize("devices", [4, pytest.param(1, marks=pytest.mark.gpu)])
 def test_gradients_with_every_switch_of_the_families(request, devices):
     """On a mesh, with split rows too."""
@@ -72,7 +85,7 @@ def test_gradients_with_every_switch_of_the_families(request, devices):
     expected = gradients(engine_on(None, train__dtype="float32", **switches))
     chip, mesh = (request.getfixturevalue("imitated"), {"mesh__context": 2}) if devices > 1 else (None, {})
     engine = engine_on(chip, devices, model__remat="full 1", **mesh, **switches)
-    assert {"rms_norm", "swiglu"} <= {*engine.plan.execution().fused}
+    assert {"rms_norm", "swiglu", "qk_norm", "loss"} <= {*engine.plan.execution().fused}
     assert_close(gradients(engine), expected, 0.04)
 
 
@@ -103,10 +116,10 @@ def test_the_gradient_norm_of_unrolled_layers_is_right_and_gathers_nothing(imita
     assert not re.search(r"all-gather|all-to-all|collective-permute|f32\[\d\S* all-reduce", norm.as_text())
 
 
-@pytest.mark.parametrize(("microbatch", "are_apart"), [(0, True), (1, False)])
-def test_the_step_takes_one_norm_and_by_layer_if_the_gradients_lie_so(imitated, monkeypatch, microbatch, are_apart):
+@pytest.mark.parametrize(("devices", "rows", "are_apart"), [(1, 0, True), (1, 1, True), (2, 0, True), (2, 1, False)])
+def test_the_step_takes_one_norm_and_by_layer_if_the_gradients_lie_so(imitated, monkeypatch, devices, rows, are_apart):
     monkeypatch.setattr("jaxllama.training.step.norm_over_layers", norm := mock.Mock(wraps=norm_over_layers))
-    engine = engine_on(imitated, train__microbatch_size=microbatch, model__attention="reference")
+    engine = engine_on(imitated, devices, mesh__tensor=devices, train__microbatch_size=rows)
     engine.jitted_step.trace(engine.abstract_input, batch_for(engine), Controls(0.0, 0, 0))
     stacks = [name for name in engine.blueprint.specs if name.startswith("blocks.")]
     assert [call.args[0] for call in norm.call_args_list] == [stacks if are_apart else []]
@@ -126,13 +139,14 @@ def test_on_a_gpu_the_update_hands_the_next_step_its_cast_weights():
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize("recipe", [{"optimizer__name": "adamw8bit"}, {"train__fp8": True}], ids=str)
+@pytest.mark.parametrize("recipe", [{"optimizer__name": "adamw8bit"}, {"train__fp8": True}, MUON_RECIPE], ids=str)
 def test_the_step_lowers_for_a_mesh_of_h100s(recipe):
     """The interpreter ignores layouts, which is where a new JAX is likeliest to refuse a kernel."""
     if jax.__version_info__ < (0, 12):
         pytest.skip("tests/scenarios/test_wheel.py runs this test with JAX 0.12")
-    options = {"model__hidden_size": 2048, "model__head_size": 64, "model__attention_dropout": 0.1, **recipe}
-    engine = engine_on(Target.parse("h100-4").chip, 4, mesh__tensor=2, model__position="alibi", **options)
+    options = {"model__hidden_size": 2048, "model__head_size": 64, "model__attention_dropout": 0.1}
+    options |= {"mesh__tensor": 2, "model__position": "alibi", **recipe}
+    engine = engine_on(Target.parse("h100-4").chip, 4, **options)
     traced = engine.jitted_step.trace(engine.abstract_input, batch_for(engine), Controls(0.0, 0, 0))
     assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") >= 7
 
@@ -144,7 +158,9 @@ def test_the_step_lowers_for_a_mesh_of_h100s(recipe):
         ("h100-1", (0, 11, 2), {"model__head_size": 128}, "attention cudnn, fused"),
         ("h100-1", (0, 11, 2), {"model__head_size": 128, "data__mask_documents": True}, "attention flash, fused"),
         ("h100-1", (0, 11, 2), {"model__head_size": 128, "model__position": "alibi"}, "attention flash, fused"),
-        ("h100-1", (0, 12, 1), SWITCHES, "bfloat16, attention flash, fused rms_norm + swiglu"),
+        ("h100-1", (0, 12, 1), SWITCHES, "bfloat16, attention flash, fused rms_norm + swiglu + qk_norm + loss"),
+        ("h100-1", (0, 12, 1), {"model__qk_norm": True, "model__head_size": 32}, "plain qk_norm (it needs a head size"),
+        ("h100-1", (0, 12, 1), {"model__vocab_size": 200}, "plain loss (it needs a model.vocab_size"),
         ("h200-1", (0, 12, 1), {"optimizer__name": "adamw8bit"}, "fused rms_norm + swiglu + adamw8bit"),
         ("h100-1", (0, 12, 1), {"optimizer__name": "adamw8bit", "model__mlp_size": 192}, "plain adamw8bit (it needs"),
         ("h100-1", (0, 12, 1), {"optimizer__name": "adamw8bit", "lora__rank": 2}, "plain adamw8bit (it needs whole"),
@@ -152,7 +168,7 @@ def test_the_step_lowers_for_a_mesh_of_h100s(recipe):
             "h100-1",
             (0, 12, 1),
             {"train__fp8": True},
-            "fused rms_norm + fp8, plain swiglu (it takes only plain matrices, but up has fp8",
+            "fused rms_norm + fp8 + loss, plain swiglu (it takes only plain matrices, but up has fp8",
         ),
         ("h100-1", (0, 12, 1), {"model__activation": "geglu"}, "plain swiglu (it needs model.activation=swiglu)"),
         (
@@ -162,11 +178,11 @@ def test_the_step_lowers_for_a_mesh_of_h100s(recipe):
             "plain swiglu (it takes only plain matrices, but up has lora_a",
         ),
         ("h100-1", (0, 12, 1), {"model__mlp_size": 200}, "plain swiglu (it needs a multiple of 64"),
-        ("h100-1", (0, 12, 1), {"train__dtype": "float16"}, "fused swiglu, plain rms_norm (it needs train.dtype"),
+        ("h100-1", (0, 12, 1), {"train__dtype": "float16"}, "fused swiglu, plain rms_norm + loss (it needs train"),
         ("h100-1", (0, 12, 1), {"model__fused_kernels": False}, "cudnn (not flash: model.fused_kernels is off), plain"),
-        ("h100-1", (0, 10, 2), {}, "plain rms_norm + swiglu (it needs JAX 0.11.2 to 0.12"),
-        ("h100-1", (0, 12, 2), {}, "plain rms_norm + swiglu (it needs JAX 0.11.2 to 0.12"),
-        ("b200-1", (0, 12, 1), {}, "cudnn (not flash: it needs a Hopper GPU), plain rms_norm + swiglu (it needs a"),
+        ("h100-1", (0, 10, 2), {}, "plain rms_norm + swiglu + loss (it needs JAX 0.11.2 to 0.12"),
+        ("h100-1", (0, 12, 2), {}, "plain rms_norm + swiglu + loss (it needs JAX 0.11.2 to 0.12"),
+        ("b200-1", (0, 12, 1), {}, "cudnn (not flash: it needs a Hopper GPU), plain rms_norm + swiglu + loss (it"),
     ],
 )
 def test_start_up_says_which_kernels_are_fused_and_why_others_are_not(monkeypatch, target, version, changes, expected):

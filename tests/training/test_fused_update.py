@@ -18,7 +18,13 @@ from jaxllama.training.step import Controls, apply_gradients
 from tests.training.small_engines import B, T, assert_close, batch_for, engine_on
 
 # One layer of `output` fills the kernel. Of `down`, only the whole stack does.
-SMALL = {"model__hidden_size": 256, "model__head_size": 8, "model__mlp_size": 20, "optimizer__name": "adamw8bit"}
+SMALL = {
+    "model__vocab_size": 40,
+    "model__hidden_size": 256,
+    "model__head_size": 8,
+    "model__mlp_size": 20,
+    "optimizer__name": "adamw8bit",
+}
 LARGE = {"model__hidden_size": 768, "model__num_layers": 8, "model__mlp_size": 1001, "optimizer__name": "adamw8bit"}
 
 
@@ -96,12 +102,15 @@ def test_momentum_whose_second_moment_rounded_to_zero_is_dropped(hopper):
     np.testing.assert_allclose(held.weight, np.where(nu == 1, -0.9 / 0.95**0.5, 0), rtol=1e-5)
 
 
-@pytest.mark.parametrize(("microbatch", "output"), [(0, [(16, 256)] * 2), (1, [(2, 16, 256)])])
-def test_the_kernel_takes_gradients_as_they_lie(imitated, monkeypatch, microbatch, output):
+@pytest.mark.parametrize(
+    ("devices", "microbatch", "output"), [(1, 0, [(16, 256)] * 2), (1, 1, [(16, 256)] * 2), (2, 1, [(2, 16, 256)])]
+)
+def test_the_kernel_takes_gradients_as_they_lie(imitated, monkeypatch, devices, microbatch, output):
     from jaxllama.kernels.hopper import adam8bit
 
     monkeypatch.setattr(adam8bit, "update", update := mock.Mock(wraps=adam8bit.update))
-    engine = engine_on(imitated, train__microbatch_size=microbatch, model__attention="reference", **SMALL)
+    rows = {"mesh__data": devices, "train__batch_size": B * devices, "train__microbatch_size": microbatch}
+    engine = engine_on(imitated, devices, model__attention="reference", **rows, **SMALL)
     engine.jitted_step.trace(engine.abstract_input, batch_for(engine), Controls(0.0, 0, 0))
     assert [call.args[3].shape for call in update.call_args_list] == [*output, (2, 20, 256), (40, 256), (40, 256)]
 

@@ -10,20 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as gpu
 
-from jaxllama.kernels.hopper.tiles import launcher
+from jaxllama.kernels.hopper.tiles import launcher, load_vector
 
-_THREADS = 128
 _PARTS = 528  # four for each multiprocessor
 _SMALLEST_GAIN = 1e-18  # a gain of zero would erase what its own gradient needs
-
-
-def _load(vector: Any) -> jax.Array:
-    (width,) = vector.shape
-    together = next(count for count in (4, 2, 1) if width % (_THREADS * count) == 0)  # 16 bytes at most
-    layout = gpu.Layout.WG_STRIDED((width,), vec_size=together)
-    return gpu.load(vector, layout=layout, optimized=False).astype(jnp.float32)
 
 
 def _rows(x_BTD: jax.Array) -> jax.Array:
@@ -41,9 +32,9 @@ def normalize(eps: float, x_BTD: jax.Array, gain_D: jax.Array) -> tuple[jax.Arra
 
     def rms_norm(x: Any, gain: Any, y: Any, scales: Any) -> None:
         row = lax.axis_index("row")
-        x_D = _load(x.at[row])
+        x_D = load_vector(x.at[row])
         scale = lax.rsqrt(jnp.sum(x_D * x_D) * (1 / D) + eps)
-        y[row] = (x_D * scale * _invertible(_load(gain))).astype(y.dtype)
+        y[row] = (x_D * scale * _invertible(load_vector(gain))).astype(y.dtype)
         scales[row] = scale
 
     outputs = [jax.ShapeDtypeStruct((B * T, D), x_BTD.dtype), jax.ShapeDtypeStruct((B * T,), jnp.float32)]
@@ -60,12 +51,12 @@ def gradients(
     parts = min(N, _PARTS)
 
     def rms_norm_gradients(y: Any, d_residual: Any, d_y: Any, scales: Any, gain: Any, d_x: Any, d_gain: Any) -> None:
-        part, gain_D = lax.axis_index("part"), _invertible(_load(gain))
+        part, gain_D = lax.axis_index("part"), _invertible(load_vector(gain))
         inverse_D = 1 / gain_D
 
         def step(turn: jax.Array, total_D: jax.Array) -> jax.Array:
             row = turn * parts + part
-            y_D, d_residual_D, d_y_D = (_load(array.at[row]) for array in (y, d_residual, d_y))
+            y_D, d_residual_D, d_y_D = (load_vector(array.at[row]) for array in (y, d_residual, d_y))
             scale, along = scales[row], jnp.sum(d_y_D * y_D) * (1 / D)
             d_x[row] = (d_residual_D + (d_y_D * gain_D - y_D * inverse_D * along) * scale).astype(d_x.dtype)
             return total_D + d_y_D * y_D

@@ -1,8 +1,10 @@
 """What the kernels here have in common: how tiles lie in shared memory, and how a kernel is launched."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as gpu
 
@@ -16,6 +18,13 @@ def swizzled(dtype: Any) -> tuple[Any, ...]:
 
 def tiles(shape: tuple[int, ...], dtype: Any) -> Any:
     return gpu.SMEM(shape, dtype, transforms=swizzled(dtype))
+
+
+def load_vector(vector: Any, most: int = 4) -> jax.Array:
+    """As float32. Its length is a multiple of 128. A thread takes up to `most` neighbours, and at most 16 bytes."""
+    (width,) = vector.shape
+    layout = gpu.Layout.WG_STRIDED((width,), vec_size=math.gcd(width // 128, most))
+    return gpu.load(vector, layout=layout, optimized=False).astype(jnp.float32)
 
 
 def launcher(body: Callable[..., None], outputs: Any, grid: dict[str, int], scratch: Any = (), **options: Any) -> Any:
