@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxllama.kernels import newton_schulz
 from jaxllama.optim.groups import Optimizer
@@ -48,6 +49,7 @@ def create(
     settings: OptimizerSettings,
     specs: Mapping[str, Spec],
     product: Callable[..., Any] = newton_schulz.symmetric_product,
+    pinned: Callable[[jax.Array], jax.Array] = lambda stack: stack,
 ) -> optax.GradientTransformation:
     """It computes what `optax.contrib.scale_by_muon` does, and keeps the same state."""
     beta = settings.momentum
@@ -61,13 +63,13 @@ def create(
         for name, gradient in gradients.items():
             nesterov = beta / (1 - beta ** (count + 1)) * mu[name] + (1 - beta) / (1 - beta**count) * gradient
             dtype = "float32" if specs[name].dtype == "float32" else "bfloat16"  # float16 has too little range
-            batches.setdefault(_Kind.of(specs[name]), {})[name] = turned(name, nesterov.astype(dtype))
+            batches.setdefault(_Kind.of(specs[name]), {})[name] = turned(name, pinned(nesterov.astype(dtype)))
         directions = {}
         for kind, stacks in batches.items():
             results = on_whole_matrices(functools.partial(kind.orthogonalize, product), kind.axes, *stacks.values())
             scale = 0.2 * math.sqrt(max(kind.shape[-2], kind.columns))
             for name, stack in zip(stacks, results, strict=True):
-                directions[name] = scale * turned(name, stack).astype(jnp.float32)
+                directions[name] = scale * pinned(turned(name, stack)).astype(jnp.float32)
         return directions, state._replace(count=count, mu=mu)
 
     return optax.GradientTransformation(optax.contrib.scale_by_muon(newton_schulz.QUINTIC).init, update)
@@ -77,9 +79,14 @@ def is_in(optimizer: Optimizer) -> bool:
     return any(create in group.links.values() for group in optimizer.groups)
 
 
+def _row_major(stack: jax.Array) -> jax.Array:
+    """Or XLA would carry a transpose back to the float32 gradients, moments and weights, and copy each of those."""
+    return with_layout_constraint(stack, Layout(tuple(range(stack.ndim))))
+
+
 def fuse(optimizer: Optimizer) -> Optimizer:
     """The same update, with half the work for its symmetric products."""
-    fused = functools.partial(create, product=newton_schulz.fused_symmetric_product)
+    fused = functools.partial(create, product=newton_schulz.fused_symmetric_product, pinned=_row_major)
     groups = [
         dataclasses.replace(group, links={name: fused if x is create else x for name, x in group.links.items()})
         for group in optimizer.groups
