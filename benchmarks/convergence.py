@@ -1,13 +1,15 @@
-"""Trains `125m` on real text in each precision, side by side on one GPU, and prints their validation curves.
+"""Trains `125m` on real text in several variants on one GPU, and prints their validation curves.
 
     python benchmarks/convergence.py [VARIANT ...] [--config.KEY=VALUE ...]
 
-The text is the Python source of the installed torch, transformers and scipy packages.
+They compile side by side, and train in turn. The text is the Python source of the installed torch, transformers and
+scipy packages.
 """
 
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,9 +17,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from real_run import sources_of
+from recipe_runs import Turn
 from speed import as_flags, flags
 
-AT_ONCE = 5
+from jaxllama.commands.train import train
+from jaxllama.config import loading
+
+AT_ONCE = 3
 VARIANTS = {
     "plain": {"model.fused_kernels": False},
     "fused": {},
@@ -45,17 +51,33 @@ def common_flags() -> list[str]:
     return [*flags("125m"), *as_flags(settings)]
 
 
-def curve(shared: list[str], variant: str) -> Curve:
+def train_in_turn(lock: str, preset: str, *overrides: str) -> None:
+    """The process of one variant. It prints its median step."""
+    with open(lock, "w") as file:
+        train(loading.load(preset.removeprefix("--config="), overrides), callbacks=[turn := Turn(file)])
+    print(statistics.median(turn.seconds))
+
+
+def curve(shared: list[str], lock: str, variant: str) -> Curve:
     """Empty if the run failed, so that the others are still reported."""
     with tempfile.TemporaryDirectory() as run_dir:
-        command = [sys.executable, "-m", "jaxllama.train", *shared, *as_flags(VARIANTS[variant] | {"run_dir": run_dir})]
+        command = [
+            sys.executable,
+            __file__,
+            "--one",
+            lock,
+            *shared,
+            *as_flags(VARIANTS[variant] | {"run_dir": run_dir}),
+        ]
         env = os.environ | {"XLA_CLIENT_MEM_FRACTION": str(0.8 / AT_ONCE)}
-        if subprocess.run(command, env=env, stdout=sys.stderr, timeout=1800).returncode:
+        done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, timeout=1800)
+        if done.returncode:
             return {}
         lines = [json.loads(line) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
     losses = {line["step"]: line["loss"] for line in lines if line["kind"] == "eval" and line["step"]}
-    skipped = [line["skipped_steps"] for line in lines if line["kind"] == "train"][-1]
-    print(f"| `{variant}` | {' | '.join(f'{loss:.4f}' for loss in losses.values())} | {skipped} |", flush=True)
+    last = [line for line in lines if line["kind"] == "train"][-1]
+    figures = [last["skipped_steps"], f"{last['step'] * float(done.stdout.split()[-1]):.1f}"]
+    print(f"| `{variant}` |", *(f"{x:.4f} |" for x in losses.values()), *(f"{x} |" for x in figures), flush=True)
     return losses
 
 
@@ -67,11 +89,11 @@ def main() -> None:
     if unknown := {*variants} - {*VARIANTS}:
         parser.error(f"there is no variant {', '.join(unknown)}")
     subprocess.run([sys.executable, "-m", "jaxllama.prepare", *shared], stdout=sys.stderr, check=True)
-    print("The validation loss at each evaluation, then the number of skipped updates:")
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        curves = dict(zip(variants, pool.map(lambda variant: curve(shared, variant), variants), strict=True))
-    sys.exit(0 if all(curves.values()) else "some runs failed")
+    print("The validation loss at each evaluation, the number of skipped updates, and the seconds of training:")
+    with ThreadPoolExecutor(AT_ONCE) as pool, tempfile.NamedTemporaryFile() as lock:
+        curves = list(pool.map(lambda variant: curve(shared, lock.name, variant), variants))
+    sys.exit(0 if all(curves) else "some runs failed")
 
 
 if __name__ == "__main__":
-    main()
+    train_in_turn(*sys.argv[2:]) if sys.argv[1:2] == ["--one"] else main()

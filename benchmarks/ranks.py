@@ -25,15 +25,18 @@ class Case(NamedTuple):
     recipe: str = ""  # keys that the single rank gets too
 
 
+EVERY_KERNEL = "model.qk_norm=True model.vocab_size=384"
 CASES = {
     "fsdp": Case(2, "mesh.fsdp=2"),
     "tensor": Case(2, "mesh.tensor=2"),
     "data-fsdp": Case(4, "mesh.data=2 mesh.zero_stage=2"),
     "zero-1": Case(2, "mesh.zero_stage=1"),
     "pipeline": Case(2, "mesh.pipeline=2"),
-    "context": Case(2, "mesh.context=2"),
+    "context": Case(2, "mesh.context=2", EVERY_KERNEL),
     "context-masked": Case(4, "mesh.context=4 model.remat=full", "data.mask_documents=True"),
-    "muon": Case(2, "model.remat=auto train.microbatch_size=-1 mesh.zero_stage=-1", "optimizer.name=muon"),
+    "muon": Case(
+        2, "model.remat=auto train.microbatch_size=-1 mesh.zero_stage=-1", f"optimizer.name=muon {EVERY_KERNEL}"
+    ),
     "adamw8bit": Case(2, "model.remat=full", "optimizer.name=adamw8bit data.mask_documents=True"),
 }
 STEPS = 4

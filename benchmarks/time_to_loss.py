@@ -23,7 +23,7 @@ from recipe_runs import Run
 from speed import as_flags
 
 STEPS = 300
-SLOTS, SHARES = 4, {1: 0.22, 2: 0.47, 3: 0.68}  # of the card's memory, for a run that takes so many slots
+SLOTS, SHARES = 4, {1: 0.22, 2: 0.47}  # of the card's memory, for a run that takes so many slots
 
 
 def adamw(rate: float, steps: int = 1000, preset: str = "125m", **changes: Any) -> Run:
@@ -47,7 +47,7 @@ def dotted(changes: dict[str, Any]) -> dict[str, Any]:
 
 
 NARROW = {"model.hidden_size": 384, "model.num_heads": 6, "model.mlp_size": 1024}
-LARGE_BATCH = {"train__batch_size": 64, "train__microbatch_size": 8, "eval__batches": 0}
+NARROW_RATES = (0.00285, 0.0057, 0.008, 0.0114, 0.023, 0.046)
 COSINE = {"optimizer__schedule": "cosine", "optimizer__cooldown": 0, "optimizer__min_learning_rate": 4e-4}
 CONSTANT = {"optimizer__schedule": "constant", "optimizer__cooldown": 0, "checkpoint__keep": 0}
 # Long runs alternate with short ones, so that the GPU has work while those compile.
@@ -65,18 +65,16 @@ RUNS = {
     "adamw with QK-norm": adamw(1.8e-3, model__qk_norm=True),
     **{f"muon, rate x {x}": replace(muon(), rate_factor=x) for x in (0.5, 2)},
     "adamw with the recipe": adamw_with_recipe(1.8e-3),
-    **{f"narrow {x}": replace(muon(optimizer__learning_rate=x), shape=NARROW) for x in (2.85e-3, 5.7e-3, 1.14e-2)},
+    **{f"narrow {x}": replace(muon(optimizer__learning_rate=x), shape=NARROW) for x in NARROW_RATES},
     "muon, constant rate": replace(muon(**CONSTANT), averaged=tuple(range(STEPS - 40, STEPS + 1, 10))),
     "adamw 0.0012, seed 1": adamw(1.2e-3, seed=1),
     "muon, poisoned": replace(muon(), poisoned=200),
     "muon, poisoned, not skipping": replace(muon(train__spike_sigmas=0), poisoned=200),
     "muon in fp8": muon(train__fp8=True),
     "1b adamw 0.0006": adamw(6e-4, 400, "1b"),
-    "1b muon": muon(140, "1b", optimizer__learning_rate=2.8e-3),
+    "1b muon": muon(140, "1b"),
+    "1b muon 0.0028": muon(140, "1b", optimizer__learning_rate=2.8e-3),
     "1b adamw 0.0003": adamw(3e-4, 400, "1b"),
-    "1b muon alone": adamw(1e-3, 20, "1b", optimizer__name="muon", eval__batches=0),
-    "1b adamw, 64 rows": adamw(3e-4, 5, "1b", **LARGE_BATCH),
-    "1b muon alone, 64 rows": adamw(3e-4, 5, "1b", optimizer__name="muon", **LARGE_BATCH),
 }
 _free, _taking = threading.Semaphore(SLOTS), threading.Lock()
 
@@ -84,7 +82,7 @@ _free, _taking = threading.Semaphore(SLOTS), threading.Lock()
 def measure(name: str, folder: Path) -> dict[str, Any]:
     """Empty if the run failed, so that the others are still reported."""
     run = RUNS[name]
-    slots = 1 + (run.preset == "1b") + ("train.batch_size" in run.changes)
+    slots = 1 + (run.preset == "1b")
     with _taking:
         for _ in range(slots):
             _free.acquire()

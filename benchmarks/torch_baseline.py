@@ -1,19 +1,23 @@
-"""PyTorch baselines for one GPU: the numbers jaxllama has to beat on the same work.
+"""PyTorch's side of a race: the speeds that jaxllama has to beat on the same work. speed.py starts it.
 
-    python torch_baseline.py --shape 1b --mode tuned --batch 8 --seq 2048
+A job has a shape, a mode, rows, a length and passes. Full training keeps fp32 weights and Adam state, and clips.
 
-Modes: `stock` is transformers' own class under autocast with fused AdamW; `tuned` adds per-block
-torch.compile, cuDNN attention and a compiled loss; `fp8` adds torchao's tensorwise float8 to
-`tuned`; `lora` is PEFT (r=8, q and v) with gradient checkpointing; `lora-tuned` drops the
-checkpointing and compiles. Full training keeps fp32 weights and Adam state, and clips gradients.
-Prints one JSON line.
+| Mode | Is |
+| tuned | transformers' class with torch.compile on each block and the loss, cuDNN attention and fused AdamW |
+| fp8 | `tuned` with torchao's tensorwise float8 |
+| lora | PEFT (r=8, q and v) with gradient checkpointing, not compiled |
+| lora-tuned | PEFT without checkpointing, compiled |
+| liger | Liger-Kernel's RMSNorm, RoPE, SwiGLU and cross-entropy, not compiled |
+| liger-tuned | `tuned` with Liger-Kernel's cross-entropy |
+| titan | torchtitan's own trainer; see titan_baseline.py |
 """
 
-import argparse
-import json
-import statistics
-import time
+import contextlib
+import functools
+import gc
+from types import SimpleNamespace
 
+import race
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -44,8 +48,8 @@ class InBfloat16(torch.nn.Module):
         return weight.bfloat16()
 
 
-def build(args):
-    width, layers, heads, kv_heads, mlp, vocab = SHAPES[args.shape]
+def build(args, shape):
+    width, layers, heads, kv_heads, mlp, vocab = shape
     config = AutoConfig.for_model(
         hidden_size=width,
         num_hidden_layers=layers,
@@ -53,7 +57,7 @@ def build(args):
         num_key_value_heads=kv_heads,
         intermediate_size=mlp,
         vocab_size=vocab,
-        max_position_embeddings=args.seq,
+        max_position_embeddings=args.length,
         use_cache=False,
         **FAMILIES.get(args.shape, {"model_type": "llama"}),
     )
@@ -75,73 +79,83 @@ def build(args):
         from torchao.float8 import convert_to_float8_training
 
         convert_to_float8_training(model.model.layers)
+    if args.mode == "liger":  # this replaces RoPE in the whole process
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(fused_linear_cross_entropy=False, model=model)
     return model.train()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="1b")
-    parser.add_argument("--mode", choices=["stock", "tuned", "fp8", "lora", "lora-tuned"], default="tuned")
-    parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--seq", type=int, default=2048)
-    parser.add_argument("--steps", type=int, default=12)
-    args = parser.parse_args()
+def head_loss(head, hidden, targets):
+    return F.cross_entropy(head(hidden).float().flatten(0, 1), targets.flatten())
 
-    start = time.perf_counter()
-    model = build(args)
-    compiled = args.mode in ("tuned", "fp8", "lora-tuned")
 
-    def head_loss(hidden, targets):
-        return F.cross_entropy(model.lm_head(hidden).float().flatten(0, 1), targets.flatten())
+def liger_loss(head, hidden, targets):
+    from liger_kernel.transformers import LigerCrossEntropyLoss
 
-    if compiled:
+    return LigerCrossEntropyLoss()(head(hidden).flatten(0, 1), targets.flatten())
+
+
+def stepper(args, shape):
+    model, loss_of = build(args, shape), liger_loss if args.mode.startswith("liger") else head_loss
+    if args.mode not in ("lora", "liger"):
         for block in model.model.layers:
             block.compile()
-        head_loss = torch.compile(head_loss)
+        loss_of = torch.compile(head_loss) if loss_of is head_loss else loss_of
     params = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(params, lr=1e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
 
     def step():
-        tokens = torch.randint(0, model.config.vocab_size, (args.batch, args.seq + 1), device="cuda")
-        with sdpa_kernel(backends, set_priority=True):
-            with torch.autocast("cuda", torch.bfloat16):
-                embedded = model.model.embed_tokens(tokens[:, :-1])
-                if compiled:  # a bf16 residual stream, as under FSDP's mixed precision
-                    embedded = embedded.bfloat16()
-                hidden = model.model(inputs_embeds=embedded).last_hidden_state
-                loss = head_loss(hidden, tokens[:, 1:])
-            loss.backward()
+        for _ in range(args.passes):
+            tokens = torch.randint(0, model.config.vocab_size, (args.rows, args.length + 1), device="cuda")
+            with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+                with torch.autocast("cuda", torch.bfloat16):
+                    # A bf16 residual stream, as under FSDP's mixed precision.
+                    embedded = model.model.embed_tokens(tokens[:, :-1]).bfloat16()
+                    loss = loss_of(model.lm_head, model.model(inputs_embeds=embedded).last_hidden_state, tokens[:, 1:])
+                loss.backward()
         torch.nn.utils.clip_grad_norm_(params, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return loss
 
-    step().item()
-    first_step = time.perf_counter() - start
-    step().item()
-    rounds = []
-    for _ in range(3):
-        begin = time.perf_counter()
-        for _ in range(args.steps):
-            loss = step()
+    return step
+
+
+def ends(args, shape):
+    """Trains, and gives the time at which each step ended."""
+    if args.mode == "titan":
+        import titan_baseline
+    step = titan_baseline.stepper(args, shape) if args.mode == "titan" else stepper(args, shape)
+    events = []
+    while True:
+        step()
+        events.append(torch.cuda.Event(enable_timing=True))
+        events[-1].record()
+        if len(events) > 1:
+            events[-2].synchronize()
+            yield events[0].elapsed_time(events[-2]) / 1000
+
+
+def in_own_memory(args, shape, timer):
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        with contextlib.closing(ends(args, shape)) as steps:
+            return {"seconds": timer(steps), "gib": torch.cuda.max_memory_allocated() / 2**30}
+    finally:
         torch.cuda.synchronize()
-        rounds.append((time.perf_counter() - begin) / args.steps)
-    seconds = statistics.median(rounds)
-    print(
-        json.dumps(
-            {
-                **vars(args),
-                "step_ms": round(seconds * 1e3, 1),
-                "tokens_per_s": round(args.batch * args.seq / seconds),
-                "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
-                "first_step_s": round(first_step, 1),
-                "loss": round(loss.item(), 3),
-                "device": torch.cuda.get_device_name(),
-            }
-        )
-    )
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def prepare(job):
+    args = SimpleNamespace(**job)
+    width, _, *rest = shape = SHAPES[args.shape]
+    in_own_memory(SimpleNamespace(**job | {"passes": 1}), (width, 2, *rest), next)  # this compiles all that is needed
+    return functools.partial(in_own_memory, args, shape, race.seconds_per_step)
 
 
 if __name__ == "__main__":
-    main()
+    torch._dynamo.config.recompile_limit = 64  # beyond it, a later job would run uncompiled
+    torch._dynamo.config.automatic_dynamic_shapes = False  # or with slower kernels
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    race.serve(prepare)
