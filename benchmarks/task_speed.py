@@ -55,19 +55,19 @@ def main() -> None:
     clock = [time.perf_counter()]
     scorer = TaskScorer(engine, [task])
     clock.append(time.perf_counter())
-    for _ in range(3):
+    for _ in range(2):
         (line,) = scorer.lines(0, state.all_weights)
         clock.append(time.perf_counter())
-    packing, first, *later = np.diff(clock).tolist()
+    packing, first, later = np.diff(clock).tolist()
     tokens = int(np.count_nonzero(scorer.packing.rows.segments))
     result = {
         "device": f"{engine.layout.mesh.size} x {engine.layout.device.device_kind}",
-        "seconds": max(later),
+        "seconds": later,
         "first_seconds": first,  # with the compilation
         "packing_seconds": packing,
         "compilations": scorer._score._cache_size(),
         "tokens": tokens,
-        "tokens_per_second": tokens / max(later),
+        "tokens_per_second": tokens / later,
         "calls_passes_rows_length": scorer.shape,
         "padding": 1 - tokens / math.prod(scorer.shape),
         "accuracy": line["accuracy"],  # chance, or NaN if something is broken

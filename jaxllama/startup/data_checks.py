@@ -13,7 +13,7 @@ from jaxllama.common.errors import require
 from jaxllama.config import schema
 from jaxllama.config.schema import Config
 from jaxllama.data.batches.datasets import Datasets
-from jaxllama.data.batches.rows import Packs, Rows
+from jaxllama.data.batches.rows import Packs, Rows, ranges_by_corpus
 from jaxllama.data.batches.staged import distinct_parts
 from jaxllama.data.corpus.spans import Span
 from jaxllama.data.prepare import split_names
@@ -113,11 +113,8 @@ def _repeats(config: Config, data: Datasets, listings: Mapping[str, Listing]) ->
 
 
 def _ranges_read(record: Mapping[str, Any]) -> dict[str, list[tuple[int, ...]]]:
-    """By the corpus's fingerprint: the spans of which the run or its ancestors have trained on any rows."""
-    ranges = collections.defaultdict(list)
-    for identity in (identity for identity, rows in record["data"]["taken"].items() if rows) if record else ():
-        ranges[identity.split()[0]].append(tuple(map(int, identity.split()[1].split(":"))))
-    return ranges
+    """The spans of which the run or its ancestors have trained on any rows."""
+    return ranges_by_corpus([identity for identity, rows in record["data"]["taken"].items() if rows] if record else ())
 
 
 def _is_forking(config: Config) -> bool:

@@ -14,6 +14,7 @@ from jaxllama.config import schema
 from jaxllama.config.schema import Config
 from jaxllama.data.batches.datasets import Datasets
 from jaxllama.data.batches.mixture import Mixture, MixtureStart
+from jaxllama.data.batches.rows import ranges_by_corpus
 from jaxllama.data.batches.staged import StagedMixture
 from jaxllama.data.prepare.listing import Listing
 from jaxllama.parallel import processes
@@ -180,9 +181,7 @@ def _check_repeats(saved: Config, config: Config, stages: Sequence[Mixture], run
     ]
     keys = (*_RECUTTING_KEYS, *["data.tokenizer"] * (config.data.examples == "chat"))  # for its template
     changes = resume_rules.differences(saved, config, lambda key: key in keys) if before - spans.keys() else ""
-    cuts = collections.defaultdict(list)
-    for fingerprint, cut, *_ in map(str.split, before):
-        cuts[fingerprint].append(tuple(map(int, cut.split(":"))))
+    cuts = ranges_by_corpus(before)
     unknown = {span.source.path for span in new if span.corpus.fingerprint not in cuts}
     sharing = processes.on_leader(lambda: _may_share_files(unknown, {x for x, _, _ in earlier})) if unknown else []
     for span in new:

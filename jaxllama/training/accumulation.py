@@ -61,7 +61,7 @@ def sum_gradients(
     """
     apart = () if is_sharded() else apart
 
-    def of_rows(rows: Batch) -> tuple[tuple[Weights, jax.Array], jax.Array]:
+    def of_rows(rows: Batch) -> tuple[tuple[dict[str, Any], jax.Array], jax.Array]:
         gradients, (loss, of_tokens) = gradient(rows)
         gradients = _laid_out(blueprint, layout.gradient_sum, gradients)
         return (gradients | {name: jnp.unstack(gradients[name]) for name in apart}, loss), of_tokens

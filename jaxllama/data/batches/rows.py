@@ -1,7 +1,9 @@
 """Cuts a span of tokens into rows: windows over running text, or whole examples packed together."""
 
+import collections
 import dataclasses
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -105,3 +107,11 @@ class Packs:
 
 
 Rows = Windows | Packs
+
+
+def ranges_by_corpus(identities: Iterable[str]) -> dict[str, list[tuple[int, ...]]]:
+    """The spans that the identities of rows name, by their corpus's fingerprint."""
+    ranges = collections.defaultdict(list)
+    for fingerprint, cut, *_ in map(str.split, identities):
+        ranges[fingerprint].append(tuple(map(int, cut.split(":"))))
+    return ranges
