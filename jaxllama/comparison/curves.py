@@ -41,8 +41,9 @@ def _points(run: Run, key: tuple[str, str]) -> np.ndarray:
     history = run.history
     if key == TRAINING:
         rows, tokens, seconds = history.train, history.train["tokens"], history.train_seconds
-        value = np.where(rows["loss_mean"] == ABSENT, rows["loss"], rows["loss_mean"])
-        highest = np.where(rows["loss_max"] == ABSENT, rows["loss"], rows["loss_max"])
+        loss, mean, most = rows["loss"], rows["loss_mean"], rows["loss_max"]
+        value = np.where(mean == ABSENT, loss, mean)
+        highest = np.where(most == ABSENT, loss, most)
     elif key in history.scores:
         rows = history.scores[key]
         tokens, seconds = run.tokens_at(rows["step"]), history.seconds_of(rows)
@@ -74,15 +75,16 @@ def _up_to(points: np.ndarray, step: float) -> np.ndarray:
 
 def _thinned(points: np.ndarray, breaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Neighbours become their mean, which keeps their highest value. Also returns those that had a fault."""
-    starts = np.union1d(np.linspace(0, len(points), _MOST_POINTS, endpoint=False).astype(int), breaks)
+    even = np.linspace(0, len(points), _MOST_POINTS, endpoint=False).astype(int)
+    starts = np.union1d(even, breaks)
     starts = starts[(starts >= 0) & (starts < len(points))]
     sizes, is_finite = np.diff(starts, append=len(points)), np.isfinite(points["value"])
     merged = np.empty(len(starts), POINT)
     for field in ("step", "tokens", "hours"):
         merged[field] = np.add.reduceat(points[field], starts) / sizes
     finite = np.add.reduceat(is_finite, starts, dtype=int)
-    merged["value"] = np.add.reduceat(np.where(is_finite, points["value"], 0), starts) / np.where(
-        finite, finite, np.nan
-    )
+    values, counts = np.where(is_finite, points["value"], 0), np.where(finite, finite, np.nan)
+    merged["value"] = np.add.reduceat(values, starts) / counts
     merged["highest"] = np.fmax.reduceat(points["highest"], starts)
-    return merged, merged[np.logical_or.reduceat(~is_finite | ~np.isfinite(points["highest"]), starts)]
+    is_fault = ~is_finite | ~np.isfinite(points["highest"])
+    return merged, merged[np.logical_or.reduceat(is_fault, starts)]

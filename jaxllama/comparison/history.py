@@ -39,10 +39,14 @@ class History:
         # A line that no launch's record covers is timed by its own figures.
         gaps = np.diff(written["step"], prepend=origin)
         self._returns = np.flatnonzero(gaps[1:] <= 0) + 1
-        steps = np.where(gaps > 0, gaps, np.minimum(log_every or 1, written["step"] - origin))
+        # Piece by piece, because mypy checks an argument again for each of NumPy's overloads, which can take minutes.
+        done = written["step"] - origin
+        after_return = np.minimum(log_every or 1, done)
+        steps = np.where(gaps > 0, gaps, after_return)
+        training, paused = steps * written["step_seconds"], written["paused_seconds"]
         self._untraced = self._owner < 0
-        self._training = np.where(self._untraced, steps * written["step_seconds"], 0)
-        self._paused = np.where(self._untraced, written["paused_seconds"], 0)
+        self._training = np.where(self._untraced, training, 0)
+        self._paused = np.where(self._untraced, paused, 0)
         self._untraced_clock = np.nancumsum(self._training + self._paused)
 
         self._counts = self._still_count(written)
@@ -78,7 +82,8 @@ class History:
     def _still_count(self, rows: np.ndarray) -> np.ndarray:
         """Not those that the run has gone back on, even if it has yet to reach their steps again."""
         returns = self._written[self._returns]
-        redone_from = _lowest_from_here(returns["step"])[np.searchsorted(returns["place"], rows["place"], "right")]
+        next_return = np.searchsorted(returns["place"], rows["place"], "right")
+        redone_from = _lowest_from_here(returns["step"])[next_return]
         later = np.maximum.accumulate(self._launch_of(rows)) + 1
         return (rows["step"] < redone_from) & (rows["step"] <= self._resumed_from()[later])
 
@@ -130,7 +135,8 @@ class History:
         seconds["training"] = max(0, seconds["training"] + float(np.nansum(self._training)) - lost)
         seconds |= {"evaluating_and_saving": float(np.nansum(self._paused)), "lost": lost}
         ends = self._starts + [stint.seconds for stint in self._stints]
-        between = float(np.maximum(0, self._starts[1:] - ends[:-1]).sum())
+        waits = self._starts[1:] - ends[:-1]
+        between = float(np.maximum(0, waits).sum())
         seconds |= {"total": sum(seconds.values()), "between_launches": between}
         counts = {"launches": len(self._stints), "lost_steps": lost_steps}
         if self.is_traced:

@@ -182,7 +182,7 @@ def _scale_y(axes: Axes, own: list[Curve], is_loss: bool) -> None:
     if not is_loss:
         axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
         return
-    finite = [curve.points[np.isfinite(curve.points["value"])] for curve in own]
+    finite = [_finite(curve.points) for curve in own]
     if not (finite := [points for points in finite if len(points)]):
         return
     low = min(points["value"].min() for points in finite)
@@ -194,6 +194,15 @@ def _scale_y(axes: Axes, own: list[Curve], is_loss: bool) -> None:
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(ticker.NullFormatter())
     elif high > low:
-        highest = max(np.fmax(points["value"], points["highest"]).max() for points in finite)
+        highest = max(map(_highest, finite))
         top = min(highest, high + 0.5 * (high - low))
         axes.set_ylim(low - 0.05 * (top - low), top + 0.05 * (top - low))
+
+
+def _finite(points: np.ndarray) -> np.ndarray:
+    is_finite = np.isfinite(points["value"])
+    return points[is_finite]
+
+
+def _highest(points: np.ndarray) -> float:
+    return np.fmax(points["value"], points["highest"]).max()
