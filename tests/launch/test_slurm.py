@@ -27,7 +27,7 @@ JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1", "SLURM_GPUS_ON_NODE": "2
 def job(world, tmp_path):
     """Starts the batch script as Slurm would, in a folder that stands for the checkout."""
     (checkout := tmp_path / "checkout").mkdir()
-    for name in ("launch", "jaxllama", "configs"):
+    for name in ("launch", "jaxllama", "configs", "tests"):
         (checkout / name).symlink_to(support.ROOT / name)
 
     def start(*flags, cwd=checkout, **env):
@@ -159,11 +159,12 @@ def test_a_wrong_command_is_refused(world, job, words, message):
 @pytest.mark.slow
 def test_two_tasks_save_at_the_warning_and_finish_after_the_requeue(world, job, corpus, unbroken, tmp_path):
     flags = f"--config={runs.config_file(tmp_path / 'mine.py', corpus)}", f"--config.run_dir={tmp_path / 'a run'}"
-    env = {"JAX_NUM_CPU_DEVICES": "1", "HOOK": "", "HOOK_FOLDER": str(tmp_path)}  # a CPU device stands for a GPU
+    shared = "__import__('tests.shared_cache')"
+    env = {"JAX_NUM_CPU_DEVICES": "1", "HOOK": shared, "HOOK_FOLDER": str(tmp_path)}  # a CPU device stands for a GPU
 
     # The pause ends when the signal has come through the wrapper.
     pause = "[time.sleep(0.01) for _ in iter(lambda: signal.getsignal(signal.SIGTERM).__self__.received, 'SIGTERM')]"
-    hook = f"at_step(3, lambda: (note(os.environ['SLURM_PROCID']).touch(), {pause}))"
+    hook = f"{shared}, at_step(3, lambda: (note(os.environ['SLURM_PROCID']).touch(), {pause}))"
     first = job(*flags, **env | {"HOOK": hook})
     wait_until(lambda: all((tmp_path / rank).exists() for rank in "01") or first.poll() is not None)
     for task in json.loads((world.folder / "tasks.json").read_text()):
