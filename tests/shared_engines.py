@@ -19,6 +19,7 @@ from jaxllama.startup.fitting import checked_plan
 from jaxllama.training.callbacks.evaluation import Evaluator
 from jaxllama.training.engine import Engine
 from jaxllama.training.planning.step_plan import StepSpec
+from jaxllama.training.step import Controls
 
 _OF_THE_HOST = {
     *("learning_rate", "min_learning_rate", "schedule", "schedule_unit", "warmup", "warmup_unit", "decay_end"),
@@ -57,11 +58,19 @@ def checked_plan_for(*arguments):
         return checked_plan(*arguments)
 
 
+class _Engine(Engine):
+    def compile(self, row):
+        """A ramp has a program of its own, and most tests end before the one for full batches would run."""
+        passes = np.int32(1) if self.plan.spec.train.rampup and self.batch_shape[0] > 1 else None
+        with mock.patch("jaxllama.training.engine.Controls", functools.partial(Controls, passes=passes)):
+            return super().compile(row)
+
+
 def engine_for(plan):
     spec = plan.spec
     how = (plan.settings(), plan.batch_shape, plan.loss_chunks, plan.layout.settings)
     slot = _slot(repr((how, _what(spec), plan.hardware, jax.__version_info__)))
-    engine = copy.copy(slot.get("engine") or slot.setdefault("engine", Engine(plan)))
+    engine = copy.copy(slot.get("engine") or slot.setdefault("engine", _Engine(plan)))
     engine.plan, engine._seed, engine.shared = plan, np.uint32(spec.seed), slot
     return engine
 

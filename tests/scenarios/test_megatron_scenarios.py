@@ -17,7 +17,8 @@ pytestmark = pytest.mark.slow
 BASE = {
     **{"model.num_layers": 2, "model.hidden_size": 64, "model.num_heads": 2, "model.num_kv_heads": 2},
     **{"model.mlp_size": 64, "model.remat": "full", "seed": 1234},
-    **{"data.tokenizer": "bytes", "data.seq_len": 128, "data.split": "90,10,0"},
+    # The original's rows have 128 tokens, which only the curricula's counts depend on. Float16 is slow on a CPU.
+    **{"data.tokenizer": "bytes", "data.seq_len": 32, "data.split": "90,10,0"},
     **{"train.steps": 0, "train.samples": 300, "train.batch_size": 16, "train.microbatch_size": 1},
     **{"train.rampup": "2 2 300", "train.dtype": "float16", "train.loss_scale": "4096 500 2"},
     # The original decays to zero after two updates. This rate keeps every step's weights worth comparing.
@@ -108,7 +109,7 @@ def batches(monkeypatch):
 
 def test_curriculum(scenario, engines, batches):
     settings = {"train.rampup": "", "train.samples": 600, "train.tokens": 38_400, "train.curriculum": "8 128 30 4"}
-    run = scenario(settings, {20: 320, 33: 528})
+    run = scenario({**settings, "data.seq_len": 128}, {20: 320, 33: 528})
     assert column(run, "tokens").items() >= {1: 192, 2: 448, 3: 768, 20: 16_000, 30: 33_600, 33: 39_744}.items()
     assert [batches[number].weights.sum() for number in (1, 2, 3)] == [192, 256, 320]
     assert 1 < engines[-1].jitted_step._cache_size() <= 8
@@ -142,11 +143,12 @@ def test_model_options(scenario, settings):
 def test_prefix_lm(scenario, batches, targets_only, reweight):
     objective = {
         "data.objective": "prefix",
+        "data.seq_len": 48,
         "data.loss_on_targets_only": targets_only,
         "data.reweight_by_position": reweight,
     }
     run = scenario({**SHORT, **objective}, AFTER_SHORT)
-    assert (lines(run, "eval")[0]["tokens"] < 0.75 * 16 * 128) == targets_only
+    assert (lines(run, "eval")[0]["tokens"] < 0.75 * 16 * 48) == targets_only
     rows = [(row.weights[0], row.in_prefix[0]) for row in batches.values()]
     assert len({in_prefix.sum() for _, in_prefix in rows}) > 20
     assert any(len(set(weights) - {0}) > 1 for weights, _ in rows) == reweight
@@ -154,7 +156,7 @@ def test_prefix_lm(scenario, batches, targets_only, reweight):
 
 @on_both_layouts
 def test_t0(scenario, tmp_path, layout):
-    pairs = [(list(text.encode()[:40]), [*text.encode()[-20:], 257]) for text in support.documents(300)]
+    pairs = [(list(text.encode()[:10]), [*text.encode()[-5:], 257]) for text in support.documents(300)]
     scenario(
         {
             **SHORT,
@@ -168,7 +170,7 @@ def test_t0(scenario, tmp_path, layout):
 
 
 def test_chat(scenario, tmp_path):
-    rows = "".join(f'"{text[:30]}","{text[-30:]}"\n' for text in support.documents(300))
+    rows = "".join(f'"{text[:7]}","{text[-7:]}"\n' for text in support.documents(300))
     (tmp_path / "chat.csv").write_text(f"prompt,completion\n{rows}")
     scenario({**SHORT, "data.objective": "chat", "data.train": tmp_path / "chat.csv"}, AFTER_SHORT)
 
@@ -210,6 +212,7 @@ def test_kill_switch(launch, tmp_path):
 
 
 def test_a_ramp_and_a_curriculum_together_compile_at_most_eight_programs(launch, tmp_path, engines, own_engines):
-    launch("run", {"train.rampup": "2 2 40", "train.curriculum": "8 128 14 4", "train.samples": 0, "train.steps": 16})
+    growing = {"train.rampup": "2 2 40", "train.curriculum": "8 128 14 4", "data.seq_len": 128}
+    launch("run", {**growing, "train.samples": 0, "train.steps": 16})
     assert lines(tmp_path / "run")[-1].items() >= {"batch_size": 16, "seq_len": 128}.items()
     assert 6 < engines[-1].jitted_step._cache_size() <= 8
