@@ -30,7 +30,7 @@ def _compile_once(backend, module, devices, options, callbacks):
 
     Even the one that compiles then loads, because a loaded program's collectives miss a compiled one's.
     """
-    if not jax.distributed.is_initialized() or callbacks:
+    if not jax.distributed.is_initialized() or backend.platform != "cpu" or callbacks:
         return _compile(backend, module, devices, options, callbacks)
     what = (jax.__version__, os.environ.get("XLA_FLAGS"), [x.id for x in devices], options.SerializeAsString())
     path = Path(os.environ["JAX_COMPILATION_CACHE_DIR"], hashlib.sha256(f"{what}{module}".encode()).hexdigest())
