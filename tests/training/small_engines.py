@@ -29,5 +29,6 @@ def batch_for(engine):
 
 
 def assert_close(found, expected, tolerance):
+    found, expected = jax.device_get((found, expected))  # or JAX would compile a subtraction for each shape
     errors = jax.tree.map(lambda ours, theirs: np.linalg.norm(ours - theirs) / np.linalg.norm(theirs), found, expected)
     assert np.max(jax.tree.leaves(errors)) < tolerance, errors

@@ -35,10 +35,12 @@ def twins(chip, devices=1, **changes):
 
 def moments(state):
     sides = ((state.mu, True), (state.nu, False))
-    return state.count, [np.float64(dequantize(stored, signed)) for side, signed in sides for stored in side.values()]
+    decoded = jax.jit(dequantize, static_argnums=1)
+    return state.count, [np.float64(decoded(stored, signed)) for side, signed in sides for stored in side.values()]
 
 
 def assert_is_cast_of(cast, weights):
+    cast, weights = jax.device_get((cast, weights))
     assert cast and all((half == weights[name].astype(half.dtype)).all() for name, half in cast.items())
 
 
@@ -51,11 +53,11 @@ def check_updates(fused, plain, rng):
             name: rng.normal(size=w.shape) * 10 ** rng.uniform(-3, 0, w.shape) for name, w in state.weights.items()
         }
         given = {name: np.float32((size * g).astype(jnp.bfloat16)) for name, g in drawn.items()}
-        found, expected = (update(state, given, optax.tree.norm(given), 0.1, finite) for update in updates)
+        found, expected = (update(state, given, jax.jit(optax.tree.norm)(given), 0.1, finite) for update in updates)
         if not finite:
             jax.tree.map(np.testing.assert_array_equal, found, (state.weights, state.optimizer, state.cast))
             continue
-        assert_close(*(optax.tree.sub(weights, state.weights) for weights, *_ in (found, expected)), 1e-4)
+        assert_close(*(jax.tree.map(np.subtract, weights, state.weights) for weights, *_ in (found, expected)), 1e-4)
         assert_close(moments(found[1]["adam8bit"]), moments(expected[1]["adam8bit"]), 1e-3)
         assert_is_cast_of(found[2], found[0])
         state = state._replace(weights=expected[0], optimizer=expected[1], cast=expected[2])
