@@ -1,5 +1,6 @@
 """The real GPU compiler on meshes of H100s, with no card: the oldest and the newest JAX that use the fused kernels."""
 
+import gc
 import json
 import platform
 import shutil
@@ -27,6 +28,13 @@ CASES = {
     "pipeline": f"7b h100-16 {TWO_LAYERS} mesh.pipeline=2 mesh.data=2 mesh.tensor=2 mesh.zero_stage=1",
 }
 
+# The cases read what XLA has settled before it makes machine code. `plan --compile`, below, optimizes that too.
+UNOPTIMIZED = (
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_gpu_disable_gpuasm_optimizations=true",
+)
+
 
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
@@ -44,9 +52,10 @@ def python(request, environment):
 def compiled(python):
     """All in one process, since starting JAX and the compiler takes almost as long as a case."""
     cases = [case.split() for case in CASES.values()]
-    program = f"import gpu_compile, json; print(json.dumps([gpu_compile.measure(*case) for case in {cases}]))"
-    found = json.loads(run(python, "-c", program, cwd=support.ROOT / "benchmarks").stdout)
-    return dict(zip(CASES, found, strict=True))
+    program = f"import gc, gpu_compile, json; gc.set_threshold{gc.get_threshold()}\n"
+    program += f"print(json.dumps([gpu_compile.measure(*case) for case in {cases}]))"
+    done = run(python, "-c", program, cwd=support.ROOT / "benchmarks", XLA_FLAGS=" ".join(UNOPTIMIZED))
+    return dict(zip(CASES, json.loads(done.stdout), strict=True))
 
 
 @pytest.mark.parametrize("case", CASES)
