@@ -30,16 +30,19 @@ def seconds_per_step(ends: Iterator[float]) -> float:
     return (end - start) / count
 
 
-def serve(prepare: Callable[[Job], Turn], threads: int = 1) -> None:
+def serve(prepare: Callable[[Job], Turn], threads: int = 1, free: Callable[[], None] = lambda: None) -> None:
     """The racer's side. A job that fails answers with nothing, and the others go on."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # libraries print
 
     def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return function(*arguments)
+            result = function(*arguments)
         except Exception:
+            result = None
             traceback.print_exc()
+        free()  # only now, since an error holds on to the arrays of its frames
+        return result
 
     with ThreadPoolExecutor(threads) as pool:
         turns = list((pool.map if threads > 1 else map)(lambda job: attempt(prepare, job), json.loads(sys.argv[1])))

@@ -38,6 +38,8 @@ def stepper(args, shape):
         "training.global_batch_size": args.rows * args.passes,
         "training.seq_len": args.length,
         "activation_checkpoint.mode": "none",
+        "optimizer.lr": 1e-4,
+        "lr_scheduler.warmup_steps": 0,
     }
     flags = [str(word) for key, value in settings.items() for word in (f"--{key}", value)]
     trainer = Trainer(ConfigManager().parse_args([*flags, "--compile.enable"]))

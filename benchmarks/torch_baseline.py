@@ -136,26 +136,27 @@ def ends(args, shape):
             yield events[0].elapsed_time(events[-2]) / 1000
 
 
-def in_own_memory(args, shape, timer):
+def run(args, shape, timer):
     torch.cuda.reset_peak_memory_stats()
-    try:
-        with contextlib.closing(ends(args, shape)) as steps:
-            return {"seconds": timer(steps), "gib": torch.cuda.max_memory_allocated() / 2**30}
-    finally:
-        torch.cuda.synchronize()
-        gc.collect()
-        torch.cuda.empty_cache()
+    with contextlib.closing(ends(args, shape)) as steps:
+        return {"seconds": timer(steps), "gib": torch.cuda.max_memory_allocated() / 2**30}
+
+
+def free():
+    torch.cuda.synchronize()
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def prepare(job):
     args = SimpleNamespace(**job)
     width, _, *rest = shape = SHAPES[args.shape]
-    in_own_memory(SimpleNamespace(**job | {"passes": 1}), (width, 2, *rest), next)  # this compiles all that is needed
-    return functools.partial(in_own_memory, args, shape, race.seconds_per_step)
+    run(SimpleNamespace(**job | {"passes": 1}), (width, 2, *rest), next)  # this compiles all that is needed
+    return functools.partial(run, args, shape, race.seconds_per_step)
 
 
 if __name__ == "__main__":
     torch._dynamo.config.recompile_limit = 64  # beyond it, a later job would run uncompiled
     torch._dynamo.config.automatic_dynamic_shapes = False  # or with slower kernels
     torch._dynamo.config.fail_on_recompile_limit_hit = True
-    race.serve(prepare)
+    race.serve(prepare, free=free)

@@ -21,14 +21,11 @@ def cross_entropy(
 
     With `chunks`, it holds the logits of one stretch of the rows at a time, and computes them again for the gradient.
     """
-
-    def whole(hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return (_fused if fused else _plain)(hidden_BTD, head_VD.astype(hidden_BTD.dtype), targets_BT)
-
+    whole, half_VD = _fused if fused else _plain, head_VD.astype(hidden_BTD.dtype)
     if chunks == 1:
-        return whole(hidden_BTD, head_VD, targets_BT)
+        return whole(hidden_BTD, half_VD, targets_BT)
     B, T = targets_BT.shape
-    wide_head_VD = head_VD.astype(jnp.float32)  # its gradient is summed over chunks, which half precision would round
+    heads_VD = (head_VD.astype(jnp.float32), constrain(jax.lax.stop_gradient(half_VD), "vocab", "width"))
     parts = math.gcd(T, shards("length"))  # a chunk takes some of each device's part of a row, so that no token moves
     rows, own = (B, parts) if parts > 1 else (B,), T // parts
     extra = [(0, 0)] * len(rows) + [(0, -own % chunks)]
@@ -41,9 +38,18 @@ def cross_entropy(
     def join(result: jax.Array) -> jax.Array:
         return jnp.moveaxis(result.reshape(chunks, *rows, -1), 0, -2).reshape(*rows, -1)[..., :own].reshape(B, T)
 
-    of_chunk = jax.checkpoint(lambda chunk: whole(chunk[0], wide_head_VD, chunk[1]), prevent_cse=False)
+    of_chunk = jax.checkpoint(lambda chunk: whole(chunk[0], _in_place_of(*heads_VD), chunk[1]), prevent_cse=False)
     results = jax.lax.map(of_chunk, (split(hidden_BTD), split(targets_BT)))
     return jax.tree.map(join, results)
+
+
+@jax.custom_vjp
+def _in_place_of(wide: jax.Array, half: jax.Array) -> jax.Array:
+    """`wide` is never read, but takes the gradient. That is summed over chunks, which half precision would round."""
+    return half
+
+
+_in_place_of.defvjp(lambda wide, half: (half, None), lambda _, gradient: (gradient.astype(jnp.float32), None))
 
 
 def _plain(hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -58,6 +64,7 @@ def _forward(hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array) -
     from jaxllama.kernels.hopper.softmax import exponentiate  # takes a second, and only GPUs need it
 
     in_place = sequential_vmap(exponentiate)  # a mesh maps over one item a device
+    head_VD = constrain(head_VD, "vocab", "width")  # or it would be gathered again for the backward pass
     logits_BTV = constrain(hidden_BTD @ head_VD.T, *_LOGITS)
     found = per_device(in_place, [_LOGITS, _ROWS], [_LOGITS, _ROWS, _ROWS, _ROWS], logits_BTV, targets_BT)
     exponentials_BTV, sums_BT, shifts_BT, of_targets_BT = found

@@ -119,6 +119,20 @@ def test_loss(hopper, fresh, monkeypatch, vocabulary):
     np.testing.assert_allclose(found, jax.jit(twin)(*map(np.float32, inputs)), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_logit_that_is_not_finite_spoils_the_loss_of_its_row(hopper, value):
+    logits = np.zeros((1, 2, 128), jnp.bfloat16)
+    logits[0, 0, 5], logits[0, 1, 5] = value, -np.inf
+    _, sums, _, _ = softmax.exponentiate(logits, np.int32([[0, 0]]))
+    np.testing.assert_array_equal(sums, [[np.nan, 127]])
+
+
+def test_loss_in_chunks(imitated, fresh):
+    inputs, targets = loss_inputs(fresh, 2, 7, 128)
+    fused = functools.partial(cross_entropy, targets_BT=targets, chunks=3, fused=True)
+    assert worst_error(fused, functools.partial(cross_entropy, targets_BT=targets), inputs, fresh) < 1e-2
+
+
 def plain_swiglu(x, gate, up, down):
     return (jax.nn.silu(gate) * (x @ up)) @ down
 

@@ -74,7 +74,9 @@ def test_gradients_that_are_summed_by_layer(imitated, exact, layers):
     """Few layers are stacked again in another way than many."""
     plain = exact if layers == 2 else gradients(engine_on(None, train__dtype="float32", model__num_layers=layers))
     engine = engine_on(imitated, model__num_layers=layers, train__microbatch_size=1)
-    assert engine.parts.apart and "loss" in engine.plan.execution().fused
+    traced = engine.jitted_step.trace(engine.abstract_input, batch_for(engine), Controls(0.0, 0, 0))
+    (passes,) = (step for step in traced.jaxpr.eqns if step.primitive.name == "scan" and len(step.outvars) > 9)
+    assert [result.aval.shape for result in passes.outvars].count((256, 128)) == layers  # the sums for `down`
     assert_close(gradients(engine), plain, 0.04)
 
 

@@ -149,7 +149,8 @@ def _logits(plan: StepPlan) -> float:
     """Chunks also sum the head's gradient in float32. LoRA's new rows go into a copy of the head, with a gradient."""
     by_number = 4 * (plan.loss_chunks > 1) + 2 * _itemsize(plan) * bool(plan.spec.lora.token_rows)
     held = _whole_logits(plan) / plan.loss_chunks
-    if "loss" in plan.placement.execution.fused:
+    is_padded = plan.rows * math.ceil(plan.stretch / plan.loss_chunks) % 8  # XLA then copies the matmul's result
+    if "loss" in plan.placement.execution.fused and not is_padded:
         # The gradient takes their place. But the first layers of the backward pass then need room of their own.
         held = min(held, held / 2 + 16 * _itemsize(plan) * plan.rows * plan.stretch * plan.spec.model.hidden_size)
     return held + by_number * _vocabulary(plan) * plan.spec.model.hidden_size
