@@ -145,6 +145,8 @@ def run(args, shape, timer):
 def free():
     torch.cuda.synchronize()
     gc.collect()
+    for weight in (x for x in gc.get_objects() if type(x) is torch.nn.Parameter):  # the compiler holds on to some
+        weight.untyped_storage().resize_(0)
     torch.cuda.empty_cache()
 
 
