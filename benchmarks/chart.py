@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-LEFT, BAR, ROW = 200, 360, 52
+LEFT, BAR, ROW = 215, 330, 52
 COLOURS = ("#1f6feb", "#9aa4af", "#d1242f", "#1a7f37", "#bf8700")
 
 
@@ -17,18 +17,21 @@ def svg(title: str, height: int, parts: list[str]) -> str:
 
 def speed_chart(page: str) -> str:
     """Each pair of bars has its own scale, since the models differ in size."""
-    pattern = r"^\| `(.+?)` \| (.+?) \| ([\d,]+) \|.*?`(?:tuned|lora-tuned|fp8)` \| ([\d,]+) \|"
-    rows, parts = re.findall(pattern, page, re.MULTILINE), []
-    for index, (work, batch, *speeds) in enumerate(rows):
+    pattern = r"^\| `(.+?)` \| (.+?) \| ([\d,]+) \|.*?% \|.*?` \| ([\d,]+) \|"
+    fastest: dict[str, list[str]] = {}
+    for work, *figures in re.findall(pattern, page, re.MULTILINE):
+        fastest.setdefault(work, figures)
+    parts = []
+    for index, (work, (batch, *speeds)) in enumerate(fastest.items()):
         top, numbers = 40 + ROW * index, [int(speed.replace(",", "")) for speed in speeds]
         parts.append(f'<text x="12" y="{top + 25}">{work}, {batch}</text>')
         for y, speed, name, colour in zip(
-            (top, top + 21), numbers, ("jaxllama", "tuned PyTorch"), COLOURS, strict=False
+            (top, top + 21), numbers, ("jaxllama", "fastest PyTorch"), COLOURS, strict=False
         ):
             width = round(BAR * speed / max(numbers))
             parts.append(f'<rect x="{LEFT}" y="{y}" width="{width}" height="19" fill="{colour}"/>')
             parts.append(f'<text x="{LEFT + width + 6}" y="{y + 14}">{speed:,} {name}</text>')
-    return svg("Training tokens per second on one H100", 44 + ROW * len(rows), parts)
+    return svg("Training tokens per second on one H100", 44 + ROW * len(fastest), parts)
 
 
 def line_chart(title: str, curves: dict[str, list[tuple[float, float]]], ticks: range) -> str:

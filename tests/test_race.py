@@ -1,0 +1,36 @@
+"""The arithmetic behind the published speeds."""
+
+import importlib
+import itertools
+
+import pytest
+
+from tests import support
+
+
+@pytest.fixture
+def speed(monkeypatch):
+    monkeypatch.syspath_prepend(support.ROOT / "benchmarks")
+    return importlib.import_module("speed")
+
+
+def test_the_first_steps_are_not_timed(speed):
+    ends = itertools.accumulate(itertools.chain([30, 0.5, 0.5], itertools.repeat(0.25)))
+    assert speed.race.seconds_per_step(ends) == 0.25
+
+
+def test_ratios_are_of_turns_in_one_round_and_the_fastest_peer_comes_first(speed):
+    seconds = {"1b-x8": [2, 4, 1], "tuned": [3, 5, 2], "liger-tuned": [2.9, 4, 1.1], "liger": [4], "titan": [None]}
+    asked = []
+
+    def turn(name):
+        asked.append(short := name.split()[-1])
+        return (taken := seconds[short].pop(0)) and {"seconds": taken, "mfu": 0.5, "gib": 1}
+
+    rows = [row.split(" | ") for row in speed.table_rows("1b-x8", *speed.turns_of("1b-x8", turn, 3))]
+    assert asked == [*seconds, *["1b-x8", "tuned", "liger-tuned"] * 2]
+    assert [(row[2], row[5], *row[8:]) for row in rows] == [
+        ("65,536", "`liger-tuned`", "1.100", "1.000 to 1.450 |"),
+        ("65,536", "`tuned`", "1.500", "1.250 to 2.000 |"),
+        ("65,536", "`liger`", "2.000", "one round |"),
+    ]
