@@ -61,7 +61,9 @@ def test_the_command_prints_only_json(capsys):
         ("7b", {"train__batch_size": 8, "model__num_layers": 8}, 41.2),
         ("7b_lora", {"train__batch_size": 4}, 26.5),
         ("7b_one_gpu", {}, 72.1),
-        ("llama3_1b", {"train__batch_size": 4}, 65.0),
+        ("llama3_1b", {"train__batch_size": 4, "model__vocab_size": 128257}, 65.0),  # measured with the plain loss
+        ("qwen3_600m", {"train__batch_size": 8, "data__seq_len": 2048}, 30.2),
+        ("125m", {"train__batch_size": 32}, 12.3),
         ("7b_one_gpu", {"train__batch_size": 2, "train__fp8": True}, 71.3),
     ],
 )
@@ -79,10 +81,12 @@ def test_7b_fits_one_h100_as_it_did_and_in_fp8_does_not():
 
 @pytest.mark.usefixtures("measured_jax")
 def test_llama3_1b_gets_a_chunked_loss_only_when_it_needs_one(log_text):
-    assert plan("llama3_1b", "h100-1", train__microbatch_size=2)["gib_by_part"]["logits"] > 7
+    assert (
+        plan("llama3_1b", "h100-1", train__microbatch_size=2)["gib_by_part"]["logits"] > 2 * 2 * 8192 * 128256 / 2**30
+    )
     assert "chunks" not in log_text()
     flags = ["--config.train.batch_size=4", "--config.train.microbatch_size=0", "--config.model.remat=none", *NO_DATA]
-    short = planning.plan(loading.load("llama3_1b", flags), target=Target.parse("h100-1", memory_gib=70))
+    short = planning.plan(loading.load("llama3_1b", flags), target=Target.parse("h100-1", memory_gib=58))
     assert (
         short["fits"]
         and short["gib_by_part"]["logits"] < 3

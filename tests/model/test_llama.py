@@ -45,7 +45,7 @@ def gradients_of(blueprint, z_loss=0):
     return jax.jit(
         functools.partial(
             loss_and_gradients,
-            StepParts(blueprint, Layout.create(MeshSettings(), jax.devices()[:1]), None, None, None, z_loss, False),
+            StepParts(blueprint, Layout.create(MeshSettings(), jax.devices()[:1]), None, (), None, z_loss, False),
         )
     )(random_weights(blueprint), BATCH)
 

@@ -221,7 +221,7 @@ def test_evaluate_scores_each_reply_once_as_transformers_does(folder, theirs, tm
         total += model(ids, labels=ids.masked_fill(~scored, -100)).loss.item() * scored.sum().item()
         count += scored.sum().item()
     assert (line["tokens"], line["loss"]) == (count, pytest.approx(total / count, rel=1e-5))
-    assert loss.call_args.args[-1] > 1
+    assert loss.call_args.args[3] > 1
     assert "1 of the 3 examples" in log_text() and "--seq_len=319 fits all" in log_text()
 
 
