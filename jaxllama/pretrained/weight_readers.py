@@ -45,8 +45,10 @@ class Pretrained(ABC):
     def _shard(self, name: str, leaf: Any, index: Any) -> np.ndarray:
         if not names.is_stacked(name):
             return self.read(name, None, index).astype(leaf.dtype)
-        layers = range(leaf.shape[0])[index[0]]
-        return np.stack([self.read(name, layer, index[1:]).astype(leaf.dtype) for layer in layers])
+        shard = np.empty(leaf.sharding.shard_shape(leaf.shape), leaf.dtype)  # stacking the layers would hold it twice
+        for place, layer in enumerate(range(leaf.shape[0])[index[0]]):
+            shard[place] = self.read(name, layer, index[1:])
+        return shard
 
 
 class _HuggingFace(Pretrained):
