@@ -81,9 +81,8 @@ def test_7b_fits_one_h100_as_it_did_and_in_fp8_does_not():
 
 @pytest.mark.usefixtures("measured_jax")
 def test_llama3_1b_gets_a_chunked_loss_only_when_it_needs_one(log_text):
-    assert (
-        plan("llama3_1b", "h100-1", train__microbatch_size=2)["gib_by_part"]["logits"] > 2 * 2 * 8192 * 128256 / 2**30
-    )
+    whole = plan("llama3_1b", "h100-1", train__microbatch_size=2)["gib_by_part"]["logits"]
+    assert whole == pytest.approx(4.914, abs=1e-3)  # 3.914 of logits, and room for the backward pass
     assert "chunks" not in log_text()
     flags = ["--config.train.batch_size=4", "--config.train.microbatch_size=0", "--config.model.remat=none", *NO_DATA]
     short = planning.plan(loading.load("llama3_1b", flags), target=Target.parse("h100-1", memory_gib=58))

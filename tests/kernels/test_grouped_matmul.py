@@ -77,6 +77,8 @@ def test_hoppers_kernels(hopper, fresh, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("M", "E", "K", "N"), [(8, 64, 256, 128), (300, 4, 128, 384), (16384, 64, 512, 256)])
+@pytest.mark.parametrize(
+    ("M", "E", "K", "N"), [(8, 64, 256, 128), (300, 4, 128, 384), (16384, 64, 512, 256), (16384, 64, 2048, 1024)]
+)
 def test_hoppers_kernels_at_more_sizes(fresh, M, E, K, N):
     assert_right(grouped_matmul.KERNELS["hopper"](), fresh, uneven(fresh, M, E, 2), K, N, jnp.bfloat16, 0.01)
