@@ -30,6 +30,12 @@ class Work(NamedTuple):
 
 
 EIGHT_LAYERS, PEERS = {"model.num_layers": 8}, ("tuned", "liger-tuned", "liger", "titan")
+OFFLOADED = {"train.offload_parameters": True, "optimizer.offload": True}
+QWEN_7B = {
+    **{"model.num_layers": 28, "model.hidden_size": 3584, "model.num_heads": 28, "model.num_kv_heads": 4},
+    **{"model.mlp_size": 18944, "model.vocab_size": 152064, "model.qkv_bias": True},
+    **{"train.batch_size": 512, "optimizer.state_dtype": "bfloat16", "optimizer.offload": True},
+}
 MUON, QK_NORM = {"optimizer.name": "muon"}, {"model.qk_norm": True}
 WORK = {
     "1b-x8": Work("1b", 8, 2048, {}, PEERS, "1b", 8),
@@ -42,6 +48,8 @@ WORK = {
     "qwen3-600m": Work("qwen3_600m", 8, 2048, {}, ("tuned",), "qwen3-600m"),
     "moe-4l": Work("moe_1b_7b", 4, 4096, {"model.num_layers": 4}, ("tuned",), "olmoe-4l"),
     "7b-lora": Work("7b_lora", 4, 1024, {}, ("lora-tuned", "lora"), "7b"),
+    "qwen-7b": Work("7b", 6, 1024, QWEN_7B, passes=86),
+    "qwen-7b-fp8": Work("7b", 6, 1024, QWEN_7B | OFFLOADED | {"train.fp8": True, "mesh.zero_stage": 2}, passes=86),
     "7b-one-gpu": Work("7b_one_gpu", 3, 2048, {}),
     "7b-one-gpu-fp8": Work("7b_one_gpu", 2, 2048, {"train.fp8": True}),
     "llama3-1b-long": Work("llama3_1b", 4, 8192, {}),

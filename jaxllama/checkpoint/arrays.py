@@ -13,6 +13,7 @@ from orbax.checkpoint import v1 as ocp
 from jaxllama.checkpoint import fingerprint
 from jaxllama.checkpoint.faults import unreadable
 from jaxllama.checkpoint.folders import Damaged
+from jaxllama.checkpoint.slices import StoredArray
 from jaxllama.common.errors import require
 from jaxllama.parallel import offload, processes
 
@@ -36,9 +37,22 @@ def staged_shape(array: Any) -> tuple[int, ...]:
     return (*(math.ceil(length / copies) for length in shard[:1]), *shard[1:])
 
 
+def shard_bytes(array: Any) -> int:
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+
+
+def _has_offloaded(arrays: Any) -> bool:
+    return any(map(offload.is_on_host, jax.tree.leaves(arrays)))
+
+
+def is_written_in_place(groups: Groups) -> bool:
+    """If even weights are offloaded, the host has no room for a copy. So they must not change until the save ends."""
+    return _has_offloaded([arrays for group, arrays in groups.items() if group != "optimizer"])
+
+
 def reserve_host_memory(abstract: Groups) -> None:
     """Pinning memory takes a second per GB, and XLA keeps what it has pinned. So do it before a save is waiting."""
-    if jax.default_backend() == "gpu":
+    if jax.default_backend() == "gpu" and not _has_offloaded(abstract):  # or it was pinned with those
         shards = [
             (np.zeros(staged_shape(array), array.dtype), device)
             for array in jax.tree.leaves(abstract)
@@ -56,10 +70,27 @@ def start_writing(path: str, groups: Groups, metadata: dict[str, Any]) -> Any:
     context.array.saving.enable_pinned_host_transfer = jax.default_backend() == "gpu"
     context.array.saving.scoped_storage_options_creator = _chunking
     context.asynchronous.timeout_secs = _WRITE_SECONDS
+    if is_written_in_place(groups):
+        context.memory.write_concurrent_bytes = max(_CHUNK_BYTES, *map(shard_bytes, jax.tree.leaves(groups))) + 1
+    else:
+        groups = jax.tree.map(offload.snapshot, dict(groups))
     with context:
-        return ocp.save_checkpointables_async(
-            path, jax.tree.map(offload.snapshot, dict(groups)), custom_metadata=metadata
-        )
+        return ocp.save_checkpointables_async(path, dict(groups), custom_metadata=metadata)
+
+
+def _load(path: str, abstract: Groups, recorded: Groups) -> Groups:
+    def alone(group: str, name: str, wanted: Any) -> jax.Array:
+        stored = StoredArray(path, group, name, recorded[group][name])
+        return jax.make_array_from_callback(wanted.shape, wanted.sharding, stored.read).block_until_ready()
+
+    if _has_offloaded(abstract):  # Orbax would read all at once, and so hold them twice
+        return {group: {name: alone(group, name, x) for name, x in own.items()} for group, own in abstract.items()}
+    # Orbax would make the others wait for a process that has failed, so each reads alone and then they compare.
+    context = ocp.Context()
+    context.multiprocessing.active_processes = {jax.process_index()}
+    context.multiprocessing.primary_host = None
+    with context:
+        return ocp.load_checkpointables(path, dict(abstract))
 
 
 def read(path: str, abstract: Groups, recorded: Groups) -> Groups:
@@ -71,14 +102,11 @@ def read(path: str, abstract: Groups, recorded: Groups) -> Groups:
                 stored and (stored["shape"], stored["dtype"]) == (list(wanted.shape), str(wanted.dtype)),
                 f"{path} has no {group} array {name} of {wanted.dtype}{list(wanted.shape)}; use its own config",
             )
-    # Orbax would make the others wait for a process that has failed, so each reads alone and then they compare.
-    context = ocp.Context()
-    context.multiprocessing.active_processes = {jax.process_index()}
-    context.multiprocessing.primary_host = None
     problem = ""
     try:
-        with context:
-            groups = ocp.load_checkpointables(path, dict(abstract))
+        groups = _load(path, abstract, recorded)
+    except Damaged as damage:
+        problem = str(damage)
     except Exception as error:  # Orbax reports a truncated file in many ways
         problem = f"it {unreadable(path, error)}"
     if problem := next(filter(None, processes.gather(problem)), ""):

@@ -5,29 +5,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jaxllama.kernels.hashing import mix
 from jaxllama.parallel import offload
-
-
-def _mix(word: jax.Array) -> jax.Array:
-    """MurmurHash3's finalizer. It is one-to-one, so a change to any single element changes the sum."""
-    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
-    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
-    return word ^ (word >> 16)
 
 
 @jax.jit
 def checksum(array: jax.Array, *firsts: Any) -> jax.Array:
     """A sum modulo 2**32 over elements hashed with their indices, so it is the same on any mesh.
 
-    The checksums of slices add up to the whole's, when `firsts` say where each starts along the leading axes.
+    The hash is one-to-one, so a change to any single element changes the sum. The checksums of slices add up to the
+    whole's, when `firsts` say where each starts along the leading axes.
     """
     bits = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.dtype.itemsize}")).astype(jnp.uint32)
     place = jnp.uint32(0x9E3779B9)
     for axis, index in enumerate(jnp.indices(array.shape, jnp.uint32, sparse=True)):
-        place = _mix(place + index + (jnp.uint32(firsts[axis]) if axis < len(firsts) else 0))
-    return jnp.sum(_mix(bits ^ place), dtype=jnp.uint32)
+        place = mix(place + index + (jnp.uint32(firsts[axis]) if axis < len(firsts) else 0))
+    return jnp.sum(mix(bits ^ place), dtype=jnp.uint32)
 
 
 @jax.jit

@@ -46,10 +46,12 @@ class Writer:
             response = arrays.start_writing(self._folders.path(step), groups, metadata)
         except (OSError, ValueError) as error:
             raise self._failure(step, error) from error
-        blocked = time.monotonic() - started
+        blocked = None if arrays.is_written_in_place(groups) else time.monotonic() - started
         self._saving = self._thread.submit(self._finish, step, response, described, started, blocked)
+        if blocked is None:
+            self.wait()
 
-    def _finish(self, step: int, response: Any, described: arrays.Groups, started: float, blocked: float) -> None:
+    def _finish(self, step: int, response: Any, described: arrays.Groups, started: float, blocked: Any) -> None:
         try:
             response.result()
         except Exception as error:
@@ -57,6 +59,7 @@ class Writer:
         if processes.is_leader():
             self._read_back(step, described)
         seconds = time.monotonic() - started
+        blocked = seconds if blocked is None else blocked
         log.info(f"saved step {step} to {self._folders.path(step)} in {seconds:.1f} s; training waited {blocked:.1f} s")
         with tolerated("the status could not be updated"):
             self._on_saved(step)

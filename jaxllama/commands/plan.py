@@ -27,7 +27,7 @@ from jaxllama.startup import find_data, fitting, rehearsal, resume_rules, run_or
 from jaxllama.startup.resolve import resolve, stated_vocab_size, with_vocab_size
 from jaxllama.startup.run_order import RunOrder
 from jaxllama.startup.starting_point import StartingPoint
-from jaxllama.training import memory_checks
+from jaxllama.training import host_checks, memory_checks
 from jaxllama.training.planning import footprint, plan_search, step_time
 from jaxllama.training.planning.step_plan import StepPlan
 from jaxllama.training.schedule import Position, Schedule
@@ -188,7 +188,7 @@ def _storage(
         "checkpoints_disk_gib": one * kept if end else None,
         "tokens_disk_gib": tokens * itemsize / _GIB if end else None,
         "host_gib_per_device": step.placement.state_bytes["host"] / _GIB,
-        "save_host_gib_per_device": memory_checks.save_bytes_per_device(step) / _GIB,
+        "save_host_gib_per_device": host_checks.bytes_during_a_save(step) / _GIB,
     }
 
 

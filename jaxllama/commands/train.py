@@ -26,7 +26,7 @@ from jaxllama.startup import fitting, hosts, open_data, rehearsal, yardsticks
 from jaxllama.startup.open_tasks import open_tasks
 from jaxllama.startup.resolve import resolve, with_vocab_size
 from jaxllama.startup.starting_point import StartingPoint
-from jaxllama.training import memory_checks
+from jaxllama.training import host_checks, memory_checks
 from jaxllama.training.callbacks.protocol import Callback
 from jaxllama.training.metrics import wandb_writer
 from jaxllama.training.timesheet import Timesheet
@@ -113,7 +113,7 @@ def _set_up(
     config = with_vocab_size(config, encoder.tokenizer.vocab_size)
     start.check(config)
     fitting.announce(plan := fitting.checked_plan(config, Hardware.of(devices)))
-    memory_checks.check_save_fits(plan)
+    host_checks.warn_if_a_save_may_not_fit(plan)
     tasks = open_tasks(config, start, encoder.tokenizer)
     data = open_data.open_datasets(config, catalog)
     order = start.order(config, data)
@@ -141,7 +141,8 @@ def _set_up(
     # The hosts tune their kernels together, so one that is stuck would hold the others here for a day.
     watchdog = Watchdog(config.stop.hang_minutes, launch.on_hang)
     with watchdog.watching(), launch.timesheet.during("compiling"):
-        engine = fitting.fitting_engine(config, plan, functools.partial(watchdog.progress, compiling_next=True))
+        compiling = functools.partial(watchdog.progress, compiling_next=True)
+        engine = fitting.fitting_engine(config, plan, compiling, saves=True)
     return TrainingRun(config, directory, launch, start, engine, encoder, data, order, names, watchdog, tasks)
 
 

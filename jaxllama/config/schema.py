@@ -77,6 +77,16 @@ class Config:
                 f"optimizer.name={self.optimizer.name} cannot be combined with lora.rank: "
                 "the matrices that it works on are frozen",
             )
+        if self.optimizer.state_dtype == "bfloat16":
+            require(
+                self.train.dtype == "bfloat16",
+                f"optimizer.state_dtype=bfloat16 cannot be combined with train.dtype={self.train.dtype}; use bfloat16",
+            )
+            require(
+                not self.lora.rank,
+                "optimizer.state_dtype=bfloat16 cannot be combined with lora.rank: adapters always keep float32, and "
+                "the base has no master copy; leave it at float32",
+            )
         if self.model.num_experts:
             require(not self.train.fp8, "train.fp8 cannot be combined with model.num_experts; turn it off")
             require(

@@ -1,12 +1,15 @@
-"""The matrix product in 8-bit floats (Micikevicius et al., 2022). Each tensor has one scale, taken from its values."""
+"""Matrix products in 8-bit floats (Micikevicius et al., 2022). They take and give bfloat16."""
 
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
-from jaxllama.parallel.layout import Axes, per_device
+from jaxllama.kernels.fp8_rounding import GRADIENTS, VALUES, Rounded, round_kernel, round_results, round_rows
+from jaxllama.kernels.swiglu import glu_gradients
+from jaxllama.parallel.layout import constrain
 
 
 class Product(NamedTuple):
@@ -15,51 +18,74 @@ class Product(NamedTuple):
     fused: bool
 
 
-class _Scaled(NamedTuple):
-    values: jax.Array
-    scale: jax.Array
+class Kernel(NamedTuple):
+    carrier: Any  # is never read, but takes the gradient, in its own precision
+    rounded: Any
 
 
-def _round(x: jax.Array, dtype: Any, axes: Axes, fused: bool) -> tuple[_Scaled, _Scaled]:
-    """`x`, and `x` with its last axis first: the tensor cores want the axis that is summed over to be the last.
-
-    The scale is a power of two, which bfloat16 applies exactly. It is NaN if `x` is not finite, so the step is skipped.
-    """
-    peak = jnp.maximum(jnp.abs(x).max().astype(jnp.float32), 1e-20)
-    _, exponent = jnp.frexp(peak / float(jnp.finfo(dtype).max))
-    scale = jnp.where(jnp.isfinite(peak), jnp.ldexp(1.0, exponent), jnp.nan).astype(x.dtype)
-    if fused:
-        from jaxllama.kernels.hopper.fp8 import round_both_ways  # takes a second, and only GPUs need it
-
-        run = functools.partial(round_both_ways, dtype)
-        straight, turned = per_device(run, [axes, ()], [axes, (axes[-1], *axes[:-1])], x, 1 / scale)
-    else:
-        straight = (x * (1 / scale)).astype(dtype)
-        turned = jnp.moveaxis(straight, -1, 0)
-    return _Scaled(straight, scale), _Scaled(turned, scale)
+def prepare(product: Product, kernel_IO: jax.Array) -> Kernel:
+    return Kernel(kernel_IO, round_kernel(jax.lax.stop_gradient(kernel_IO), product[:2], fused=product.fused))
 
 
-def _multiply(subscripts: str, *operands: _Scaled) -> jax.Array:
+def _multiply(subscripts: str, *operands: tuple[jax.Array, jax.Array], dtype: Any = jnp.bfloat16) -> jax.Array:
     """XLA recognizes this form, and hands the 8-bit values and their scales to cuBLAS."""
-    return jnp.einsum(subscripts, *(values.astype(scale.dtype) * scale for values, scale in operands))
+    scaled = (values.astype(scale.dtype) * scale for values, scale in operands)
+    return jnp.einsum(subscripts, *scaled, preferred_element_type=dtype)
 
 
-def _forward(product: Product, x_BTI: jax.Array, kernel_IO: jax.Array) -> tuple[jax.Array, Any]:
-    rounded_BTI, rounded_IBT = _round(x_BTI, jnp.float8_e4m3fn, ("batch", "length", product.input_axis), product.fused)
-    rounded_IO, rounded_OI = _round(kernel_IO, jnp.float8_e4m3fn, product[:2], product.fused)
-    return _multiply("bti,oi->bto", rounded_BTI, rounded_OI), (rounded_IBT, rounded_IO)
+def _apply(x: Rounded, kernel: Kernel) -> tuple[jax.Array, Any]:
+    """Also returns what `_pull_back` needs."""
+    weight = kernel.rounded
+    kept = ((x.turned, x.scale), (weight.straight, weight.scale), jnp.zeros((), kernel.carrier.dtype))
+    return _multiply("bti,oi->bto", (x.straight, x.scale), (weight.turned, weight.scale)), kept
 
 
-def _backward(product: Product, kept: Any, d_y_BTO: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x_IBT, kernel_IO = kept
-    rounded_BTO, rounded_OBT = _round(d_y_BTO, jnp.float8_e5m2, ("batch", "length", product.output_axis), product.fused)
-    return _multiply("bto,io->bti", rounded_BTO, kernel_IO), _multiply("ibt,obt->io", x_IBT, rounded_OBT)
+def _pull_back(kept: Any, d_y: Rounded) -> tuple[jax.Array, Kernel]:
+    x_IBT, kernel_IO, like = kept
+    d_kernel_IO = _multiply("ibt,obt->io", x_IBT, (d_y.turned, d_y.scale), dtype=like.dtype)
+    return _multiply("bto,io->bti", (d_y.straight, d_y.scale), kernel_IO), Kernel(d_kernel_IO, None)
+
+
+def _forward(product: Product, x_BTI: jax.Array, kernel: Kernel) -> tuple[jax.Array, Any]:
+    return _apply(round_rows(VALUES, x_BTI, product.input_axis, fused=product.fused), kernel)
+
+
+def _backward(product: Product, kept: Any, d_y_BTO: jax.Array) -> tuple[jax.Array, Kernel]:
+    return _pull_back(kept, round_rows(GRADIENTS, d_y_BTO, product.output_axis, fused=product.fused))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def fp8_matmul(product: Product, x_BTI: jax.Array, kernel_IO: jax.Array) -> jax.Array:
-    """Takes and gives bfloat16. Gradients get the format with more range, and the rest that with more precision."""
-    return _forward(product, x_BTI, kernel_IO)[0]
+def fp8_matmul(product: Product, x_BTI: jax.Array, kernel: Kernel) -> jax.Array:
+    return _forward(product, x_BTI, kernel)[0]
 
 
 fp8_matmul.defvjp(_forward, _backward)
+
+
+def _glu(gate: jax.Array, up: jax.Array) -> tuple[jax.Array]:
+    return (jax.nn.silu(gate) * up,)
+
+
+def _forward_mlp(x_BTD: jax.Array, gate: Kernel, up: Kernel, down: Kernel) -> tuple[jax.Array, Any]:
+    x = round_rows(VALUES, x_BTD, "width", fused=True)
+    (gate_BTF, of_gate), (up_BTF, of_up) = _apply(x, gate), _apply(x, up)
+    wide_BTF = [checkpoint_name(constrain(y_BTF, "batch", "length", "mlp"), "matmul") for y_BTF in (gate_BTF, up_BTF)]
+    y_BTD, of_down = _apply(*round_results(_glu, VALUES, "mlp", *wide_BTF), down)
+    return constrain(y_BTD, "batch", "sequence", "width"), (wide_BTF, of_gate, of_up, of_down)
+
+
+def _backward_mlp(kept: Any, d_y_BTD: jax.Array) -> tuple[Any, ...]:
+    wide_BTF, of_gate, of_up, of_down = kept
+    d_hidden_BTF, d_down = _pull_back(of_down, round_rows(GRADIENTS, d_y_BTD, "width", fused=True))
+    d_wide = round_results(glu_gradients, GRADIENTS, "mlp", d_hidden_BTF, *wide_BTF)
+    (by_gate_BTD, d_gate), (by_up_BTD, d_up) = map(_pull_back, (of_gate, of_up), d_wide)
+    return by_gate_BTD + by_up_BTD, d_gate, d_up, d_down
+
+
+@jax.custom_vjp
+def fused_fp8_swiglu(x_BTD: jax.Array, gate: Kernel, up: Kernel, down: Kernel) -> jax.Array:
+    """A whole MLP. SwiGLU and its gradient are computed in the kernel that rounds them."""
+    return _forward_mlp(x_BTD, gate, up, down)[0]
+
+
+fused_fp8_swiglu.defvjp(_forward_mlp, _backward_mlp)

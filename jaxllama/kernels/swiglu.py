@@ -17,7 +17,7 @@ def _activate(up: jax.Array, gate: jax.Array) -> tuple[jax.Array, jax.Array]:
     return up, jax.nn.silu(gate) * up
 
 
-def _differentiate(d_hidden: jax.Array, gate: jax.Array, up: jax.Array) -> tuple[jax.Array, jax.Array]:
+def glu_gradients(d_hidden: jax.Array, gate: jax.Array, up: jax.Array) -> tuple[jax.Array, jax.Array]:
     opening = jax.nn.sigmoid(gate)
     active = gate * opening
     return d_hidden * up * (opening + active * (1 - opening)), d_hidden * active
@@ -44,7 +44,7 @@ def _forward(keeps_matmuls: bool, x_BTD: jax.Array, gate_BTF: jax.Array, up_DF: 
 def _backward(keeps_matmuls: bool, residuals: Any, d_y_BTD: jax.Array) -> tuple[jax.Array, ...]:
     x_BTD, gate_BTF, up_BTF, hidden_BTF, up_DF, down_FD = residuals
     d_y_BTD = constrain(d_y_BTD, *_NARROW)
-    d_gate_BTF, d_up_BTF = _matmul_then(_differentiate, d_y_BTD, down_FD, gate_BTF, up_BTF, transposed=True)
+    d_gate_BTF, d_up_BTF = _matmul_then(glu_gradients, d_y_BTD, down_FD, gate_BTF, up_BTF, transposed=True)
     over_tokens = functools.partial(jnp.einsum, "bti,bto->io")
     return d_up_BTF @ up_DF.T, d_gate_BTF, over_tokens(x_BTD, d_up_BTF), over_tokens(hidden_BTF, d_y_BTD)
 

@@ -9,11 +9,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
+from jaxllama.kernels import fp8
+from jaxllama.kernels.fp8_rounding import round_kernel
 from jaxllama.model.execution import Execution
 from jaxllama.model.llama import Llama
 from jaxllama.model.settings import ModelSettings
+from jaxllama.model.streaming import Streamed
+from jaxllama.parallel import offload
 from jaxllama.parallel.layout import Axes
 
 Weights = dict[str, jax.Array]
@@ -30,6 +35,13 @@ class WeightSpec:
 
 def _named_params(model: Llama) -> dict[str, Any]:
     return {".".join(map(str, path)): param for path, param in nnx.to_flat_state(nnx.state(model))}
+
+
+def _stacked(weight: Any) -> Any:
+    """Rounded layers lie apart, since XLA would copy each out of a stack. This one cancels against their unrolling."""
+    if not isinstance(weight, fp8.Kernel):
+        return weight
+    return weight._replace(rounded=jax.tree.map(lambda *layers: jnp.stack(layers), *weight.rounded))
 
 
 class Blueprint:
@@ -57,9 +69,8 @@ class Blueprint:
         return {name: param[...] for name, param in _named_params(self._create(seed)).items()}
 
     def assemble(self, weights: Weights) -> Llama:
-        filled = [
-            (path, old.replace(weights[name])) for name, (path, old) in zip(self.specs, self._params, strict=True)
-        ]
+        named = zip(self.specs, self._params, strict=True)
+        filled = [(path, old.replace(_stacked(weights[name]))) for name, (path, old) in named]
         return nnx.merge(self._graph, nnx.from_flat_state(filled))
 
     def is_cast(self, name: str) -> bool:
@@ -73,8 +84,25 @@ class Blueprint:
         """For a weight that is not trained, and so needs no float32 master copy."""
         return "float32" if self.specs[name].role in ("norm", "bias", "router") else self.execution.dtype
 
-    def compute_copy(self, weights: Weights) -> Weights:
-        return {name: w.astype(self.execution.dtype) if self.is_cast(name) else w for name, w in weights.items()}
+    def compute_copy(self, weights: Weights) -> dict[str, Any]:
+        """What `assemble` takes. Where one is not an array, its `carrier` takes the gradient."""
+        streamed = {
+            name: Streamed(jnp.zeros(weight.shape, self.execution.dtype), weight)
+            for name, weight in weights.items()
+            if self.execution.streams and offload.is_traced_on_host(weight)
+        }
+        rest = {name: weight for name, weight in weights.items() if name not in streamed}
+        return streamed | offload.map_fetched(self._for_compute, rest)
+
+    def is_rounded_once(self, name: str) -> bool:
+        return self.execution.rounds_once and name in self.trained and self.specs[name].role == "projection"
+
+    def _for_compute(self, name: str, weight: jax.Array) -> Any:
+        if self.is_rounded_once(name):  # with a float32 gradient, which cuBLAS can add to a sum
+            axes, is_fused = self.specs[name].axes[1:], "fp8" in self.execution.fused
+            layers = [round_kernel(layer, axes, fused=is_fused) for layer in jnp.unstack(weight)]
+            return fp8.Kernel(jnp.zeros(weight.shape), layers)
+        return weight.astype(self.execution.dtype) if self.is_cast(name) else weight
 
     @property
     def parameter_count(self) -> int:

@@ -18,3 +18,5 @@ class Execution:
     loss_chunks: int = 1
     remat: Remat = field(default_factory=Remat)
     gathers_layers: bool = False  # the weights arrive split over `fsdp`, and each layer gathers its own
+    streams: bool = False  # each layer fetches its matrices from the host, whenever it runs
+    rounds_once: bool = False  # to fp8, the trained matrices, before the first pass and not in each

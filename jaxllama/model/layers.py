@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxllama.common.errors import require
 from jaxllama.kernels.dropout import dropout, fold_each
-from jaxllama.kernels.fp8 import Product, fp8_matmul
+from jaxllama.kernels.fp8 import Kernel, Product, fp8_matmul, prepare
 from jaxllama.kernels.matmul import matmul
 from jaxllama.kernels.qk_norm import fused_qk_norm
 from jaxllama.kernels.rms_norm import fused_rms_norm, rms_norm
@@ -67,17 +67,21 @@ class Projection(nnx.Module):
         """What makes this more than `x @ kernel`. Other weights and subclasses count by themselves."""
         own_call = ["its own __call__"] * (type(self).__call__ is not Projection.__call__)
         others = [name for name, value in vars(self).items() if isinstance(value, nnx.Variable | nnx.Module)]
-        return [name for name in others if name != "kernel"] + ["fp8"] * bool(self.in_fp8) + own_call
+        return [name for name in others if name != "kernel"] + own_call
 
     @property
-    def matrix(self) -> jax.Array:
+    def matrix(self) -> Any:
         """For a fused kernel that does the matmul itself."""
         require(not self.extras, f"a fused kernel would leave out {self.extras}; set model.fused_kernels=False")
-        return self.kernel[...]
+        return self._operand()
+
+    def _operand(self) -> Any:
+        kernel = self.kernel.get_value()
+        return prepare(self.in_fp8, kernel) if self.in_fp8 and not isinstance(kernel, Kernel) else kernel
 
     def __call__(self, x: jax.Array, keys_B: jax.Array | None) -> jax.Array:
         """Whatever is added here without a weight must be named in `extras`."""
-        y = fp8_matmul(self.in_fp8, x, self.kernel[...]) if self.in_fp8 else matmul(x, self.kernel[...])
+        y = fp8_matmul(self.in_fp8, x, self._operand()) if self.in_fp8 else matmul(x, self._operand())
         if self.has_bias:  # in float32, since its gradient is a sum over all tokens
             y = (y + self.bias[...]).astype(y.dtype)
         if self.lora:

@@ -9,6 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxllama.kernels.attention import attend
 from jaxllama.kernels.dropout import dropout, fold_each, split_each
+from jaxllama.kernels.fp8 import fused_fp8_swiglu
 from jaxllama.kernels.masks import Mask
 from jaxllama.kernels.matmul import three_uses
 from jaxllama.kernels.plain_attention import Pattern, attend_to_cache
@@ -104,8 +105,9 @@ class MLP(nnx.Module):
 
     @property
     def extras(self) -> list[str]:
-        """What `FusedMLP` could not compute."""
-        return [f"{name} has {extra}" for name in ("up", "down") for extra in getattr(self, name).extras[:1]]
+        """What a fused MLP could not compute."""
+        inside = ("gate", "up", "down") if self.gate.in_fp8 else ("up", "down")
+        return [f"{name} has {extra}" for name in inside for extra in getattr(self, name).extras[:1]]
 
     @jax.named_scope("mlp")
     def __call__(self, x_BTD: jax.Array, keys_B: Any, shares_BT: Any, layer: jax.Array) -> tuple[jax.Array, Sums]:
@@ -128,12 +130,19 @@ class FusedMLP(MLP):
         return dropout(y_BTD, self.dropout_rate, keys_B), {}
 
 
+class FusedFp8MLP(MLP):
+    @jax.named_scope("mlp")
+    def __call__(self, x_BTD: jax.Array, keys_B: Any, shares_BT: Any, layer: jax.Array) -> tuple[jax.Array, Sums]:
+        y_BTD = fused_fp8_swiglu(x_BTD, self.gate.matrix, self.up.matrix, self.down.matrix)
+        return dropout(y_BTD, self.dropout_rate, keys_B), {}
+
+
 class Block(nnx.Module):
     def __init__(self, settings: ModelSettings, execution: Execution, rngs: nnx.Rngs) -> None:
         self.attention_norm = RMSNorm(settings, execution)
         self.attention = Attention(settings, execution, rngs)
         self.mlp_norm = RMSNorm(settings, execution)
-        dense = FusedMLP if "swiglu" in execution.fused else MLP
+        dense = (FusedFp8MLP if execution.fp8 else FusedMLP) if "swiglu" in execution.fused else MLP
         self.mlp = (Experts if settings.num_experts else dense)(settings, execution, rngs)
         self.residual_multiplier = settings.residual_multiplier
 

@@ -1,8 +1,8 @@
-"""Holds the collectives of unrolled layers to the layer that they belong to.
+"""Holds the collectives and transfers of unrolled layers to the layer that they belong to.
 
 Left free, XLA's GPU scheduler gathers weights far ahead and puts off gradients until memory is full, and from there on
-it overlaps nothing. With these barriers, a layer's weights are gathered while the layer before it computes, and its
-gradients are scattered while the next one of the backward pass does.
+it overlaps nothing. With these barriers, a layer's weights are gathered or fetched while the layer before it computes,
+and its gradients are scattered while the next one of the backward pass does.
 """
 
 import functools
@@ -14,10 +14,12 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.lax import optimization_barrier
 
+from jaxllama.parallel.layout import is_sharded
+
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def run_paced(layers: Sequence[Any], gathers: bool, stream: Any, own: list[Any], context: Any) -> Any:
-    """Applies each `layer(context, stream, its own)` in turn. `gathers` says that they gather their own weights."""
+    """Applies each `layer(context, stream, its own)` in turn. `gathers` says that they bring in their weights."""
     own = list(own)
     for index, layer in enumerate(layers):
         stream = _release(own, index + 1, stream) if gathers else stream
@@ -28,7 +30,10 @@ def run_paced(layers: Sequence[Any], gathers: bool, stream: Any, own: list[Any],
 def _release(waiting: list[Any], index: int, after: Any) -> Any:
     """Nothing may start on `waiting[index]` before `after` is known, and nothing on `after` before that is."""
     if 0 <= index < len(waiting):
-        after, waiting[index] = optimization_barrier((after, waiting[index]))
+        # A layer's number must stay a constant, or its weights would be fetched by a kernel and not by a plain copy.
+        arrays, structure = jax.tree.flatten(waiting[index])
+        after, held = optimization_barrier((after, [array if jnp.ndim(array) else None for array in arrays]))
+        waiting[index] = structure.unflatten(old if new is None else new for old, new in zip(arrays, held, strict=True))
     return after
 
 
@@ -55,7 +60,8 @@ def _backward(layers: Sequence[Any], gathers: bool, pullbacks: list[Any], d_stre
     for index in reversed(range(len(layers))):
         d_stream = _release(pullbacks, index - 1, d_stream) if gathers else d_stream
         d_stream, d_own[index] = pullbacks[index](d_stream)
-        d_stream = _release(d_own, index + 1, d_stream)
+        # One device scatters nothing, and a barrier would keep its matmuls from adding to the sums.
+        d_stream = _release(d_own, index + 1, d_stream) if is_sharded() else d_stream
     return d_stream, d_own, None
 
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
+from jaxllama.model import streaming
 from jaxllama.model.execution import Execution
 from jaxllama.model.layer_kinds import Kind, Kinds
 from jaxllama.model.pacing import run_paced
@@ -36,19 +38,26 @@ def run_stack(
     """Applies `block(stream, context, its number, its cache, its kind)` for a stage's layers, and stacks the caches."""
     runs = execution.remat.runs(len(numbers_L), stages) if cache is None else [("none", len(numbers_L))]
     policies = [policy for policy, count in runs for _ in range(count)]
+    blocks, stacks = streaming.separate(blocks)
     # Not a pipeline's stages: JAX cannot trace a custom gradient around `shard_map` once their `vmap` has returned.
-    if execution.unroll and is_sharded() and cache is None and stages == 1:
+    if execution.unroll and (is_sharded() or execution.streams) and cache is None and stages == 1:
         traced_once = {policy: jax.jit(_layer(policy, _INPUT_ONLY, execution.gathers_layers)) for policy, _ in runs}
-        own = [(*rest, Kinds.of([kind])) for rest, kind in zip(_unstack((blocks, numbers_L, None)), kinds, strict=True)]
-        return run_paced([traced_once[name] for name in policies], execution.gathers_layers, stream, own, context), None
-    # A rolled loop already stops the compiler from merging the recomputation with the original.
-    layers = {
-        policy: functools.partial(_layer(policy, execution.unroll and _INPUT_ONLY), context) for policy, _ in runs
-    }
-    loops = _loops(policies, kinds, by_kind=execution.unroll and cache is None)
+        each = enumerate(zip(_unstack(blocks), kinds, strict=True))
+        own = [((block, np.int32(number), None, Kinds.of([kind])), stacks) for number, (block, kind) in each]
+        waits = execution.gathers_layers or execution.streams
+        return run_paced([traced_once[name] for name in policies], waits, stream, own, context), None
+    unroll = execution.unroll and not execution.streams  # nothing would stop it from fetching all the layers at once
+
+    def step(policy: str) -> Callable[..., Any]:
+        # A rolled loop already stops the compiler from merging the recomputation with the original.
+        layer = _layer(policy, unroll and _INPUT_ONLY)
+        return lambda stream, own: layer(context, stream, (own, stacks))
+
+    layers = {policy: step(policy) for policy, _ in runs}
+    loops = _loops(policies, kinds, by_kind=unroll and cache is None)
     parts = _split((blocks, numbers_L, cache), [len(own_kinds) for _, own_kinds in loops])
     for (policy, own_kinds), part in zip(loops, parts, strict=True):
-        stream, cache = jax.lax.scan(layers[policy], stream, (*part, Kinds.of(own_kinds)), unroll=execution.unroll)
+        stream, cache = jax.lax.scan(layers[policy], stream, (*part, Kinds.of(own_kinds)), unroll=unroll)
     return stream, cache
 
 
@@ -67,8 +76,9 @@ _INPUT_ONLY = (False, True, False)
 
 def _layer(policy: str, prevent_cse: Any, gathers: bool = False) -> Callable[..., tuple[Any, Any]]:
     def layer(context: Any, stream: Any, own: tuple[Any, ...]) -> tuple[Any, Any]:
-        block, *rest = own
-        return (_still_split(block) if gathers else block)(stream, context, *rest)
+        (block, number, *rest), stacks = own
+        stream, block = streaming.fetch(block, stacks, number, stream)  # here, so that remat fetches it again
+        return (_still_split(block) if gathers else block)(stream, context, number, *rest)
 
     return layer if policy == "none" else jax.checkpoint(layer, policy=_KEPT[policy], prevent_cse=prevent_cse)
 

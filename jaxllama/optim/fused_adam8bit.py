@@ -39,7 +39,7 @@ class Held(NamedTuple):
     cast: Any = None
 
 
-def _fills_the_kernel(shape: tuple[int, ...]) -> bool:
+def fills_the_kernel(shape: tuple[int, ...]) -> bool:
     return shape[-1] % BLOCK == 0 and math.prod(shape) % (BLOCK * BLOCKS_TOGETHER) == 0
 
 
@@ -52,9 +52,7 @@ def _shardings(group: Group, layout: Layout) -> dict[str, PartitionSpec]:
     every = {
         name: layout.storage(spec.axes, spec.shape) for name, spec in group.specs.items() if _is_implemented(group)
     }
-    return {
-        name: one.spec for name, one in every.items() if _fills_the_kernel(one.shard_shape(group.specs[name].shape))
-    }
+    return {name: one.spec for name, one in every.items() if fills_the_kernel(one.shard_shape(group.specs[name].shape))}
 
 
 def obstacles(optimizer: Optimizer, layout: Layout) -> dict[str, dict[str, object]]:
@@ -90,8 +88,8 @@ class FusedGroup(Group):
         rate = self.rate * controls.learning_rate
         numbers = Numbers(*map(jnp.float32, (controls.applies, clipping, rate, *corrections)))
         new = {}
-        for name, spec in self.shardings.items():
-            run = functools.partial(self._update, name in self.apart)
+        for name in gradients:
+            spec, run = self.shardings[name], functools.partial(self._update, name in self.apart)
             if is_sharded():
                 run = jax.shard_map(run, in_specs=(PartitionSpec(), spec, spec), out_specs=spec, check_vma=False)
             held = Held(old.weights[name], before.mu[name], before.nu[name], old.cast.get(name))
@@ -106,7 +104,7 @@ class FusedGroup(Group):
         """Layer by layer if their gradients lie apart, since the kernel would need them copied into one array."""
         from jaxllama.kernels.hopper.adam8bit import update  # takes a second, and only GPUs need it
 
-        parts = jnp.unstack(gradient) if is_apart and _fills_the_kernel(gradient.shape[1:]) else [gradient]
+        parts = jnp.unstack(gradient) if is_apart and fills_the_kernel(gradient.shape[1:]) else [gradient]
         for number, part in enumerate(parts):
             held = update(self.settings, numbers, number, part, held)
         return held

@@ -14,6 +14,7 @@ from jaxllama.common.errors import require
 from jaxllama.optim.clipping import clip
 from jaxllama.optim.optimizers import ADAM, OPTIMIZERS, Spec, UpdateRule
 from jaxllama.optim.settings import OptimizerSettings
+from jaxllama.optim.stochastic_rounding import rounded_like, widened
 
 # A link sees one group at a time. Beside each weight's arrays, groups can share only its counters.
 Link = Callable[[OptimizerSettings, Mapping[str, Spec]], optax.GradientTransformation]
@@ -74,6 +75,8 @@ class UpdateControls(NamedTuple):
     grad_norm: Any  # over all groups
     learning_rate: Any
     applies: Any  # False leaves everything as it was
+    seed: Any = 0  # another in each step
+    after: Any = None  # what else has been computed from the old weights, and so must come first
 
 
 @dataclass(frozen=True)
@@ -128,9 +131,16 @@ class Optimizer:
     def apply(self, old: Updated, gradients: dict[str, Any], controls: UpdateControls) -> Updated:
         new = []
         for group in self.groups:
-            own = old._replace(state={link: old.state[link] for link in group.links})
-            new.append(group.apply(self._part(own, group.specs), self._part(gradients, group.specs), controls))
+            own, own_gradients = self.share(old, group, group.specs), self._part(gradients, group.specs)
+            if any(weight.dtype == jnp.bfloat16 for weight in own.weights.values()):
+                new.append(rounded_like(own, group.apply(widened(own), own_gradients, controls), controls.seed))
+            else:
+                new.append(group.apply(own, own_gradients, controls))
         return Updated(*map(self._joined, zip(*new, strict=True)))
+
+    def share(self, whole: Updated, group: Group, names: Collection[str]) -> Updated:
+        """What a group needs to update these of its weights."""
+        return self._part(whole._replace(state={link: whole.state[link] for link in group.links}), names)
 
     def _is_by_weight(self, node: Any) -> bool:
         return isinstance(node, dict) and all(any(name in group.specs for group in self.groups) for name in node)

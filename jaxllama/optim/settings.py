@@ -39,6 +39,7 @@ class OptimizerSettings:
     group_rates: str = ""  # as in `embedding=40,norm=4`; also `head`, `projection`, `router`, `adapter`, `token`
     group_decays: str = ""  # factors on `weight_decay`, in the same form
     clip_norm: float = 1.0  # 0: no clipping
+    state_dtype: str = "float32"  # or `bfloat16`: the matrices' master weights and moments, rounded stochastically
     offload: bool = False  # keep the moments in the host's memory
 
     def __post_init__(self) -> None:
@@ -47,6 +48,7 @@ class OptimizerSettings:
         _ = self.rate_factors, self.decay_factors
         require_positive("optimizer", self, "eps")
         require_choice("optimizer.name", self.name, OPTIMIZERS)
+        require_choice("optimizer.state_dtype", self.state_dtype, ("float32", "bfloat16"))
         require_choice("optimizer.warmup_unit", self.warmup_unit or "steps", ("steps", "samples", "tokens"))
         require_choice("optimizer.schedule", self.schedule, ("cosine", "linear", "constant", "wsd"))
         require_choice("optimizer.schedule_unit", self.schedule_unit, ("steps", "samples", "tokens"))

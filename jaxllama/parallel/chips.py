@@ -42,20 +42,24 @@ _UNKNOWN = {"cpu": Speeds(1e11, 2e10, 1e10, 1e9), "gpu": Speeds(200e12, 1e12, 32
 
 # Running independent kernels side by side gains nothing, since an H100 is at its power limit. Autotuning stays on:
 # without it `1b` is 0.5% faster, but fp8 1.2% slower.
-_ONE_GPU = {
+_ANY_GPU = {
     # cuBLAS is 3% faster than Triton's matmuls on an H100, and compiles in a third of the time.
     "xla_gpu_enable_triton_gemm": False,
     # Merging the q, k and v products, or just k and v, costs about as much in slices and concatenations as it gains.
     "xla_gpu_dot_merger_threshold_mb": 0,
     # XLA would start recomputing, unasked, at 80% of the memory, which made a step that fits 30% slower.
-    "xla_disable_hlo_passes": "rematerialization",
+    # The other pass has kernels fetch offloaded layers, which stops all other work. Without it, the copy engines do.
+    "xla_disable_hlo_passes": "rematerialization,host-memory-transfer-asyncifier",
 }
 _SEVERAL_GPUS = {
-    # Overlaps collectives with compute. On one GPU there is nothing to hide.
+    # Overlaps collectives with compute.
     "xla_gpu_enable_latency_hiding_scheduler": True,
     # XLA merges scatters up to a size of their results, so over N GPUs one would wait for N times that in gradients.
     "xla_gpu_reduce_scatter_combine_threshold_bytes": 1,
 }
+# This estimator turns on the latency-hiding scheduler, which puts off the matmuls that add to the sums of gradients,
+# and can then need twice the memory. Without it, a transfer starts as early and ends as late as the barriers allow.
+_ONE_GPU = {"xla_gpu_enable_analytical_sol_latency_estimator": False}
 _NO_CARD: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 
 # The TPU options follow MaxText's recipes for dense models.
@@ -105,9 +109,8 @@ def compiler_options(device: jax.Device, device_count: int, room: tuple[int, int
     """
     ours: dict[str, Any] = {}
     if device.platform == "gpu":
-        ours = dict(_ONE_GPU)
-        if device_count > 1:
-            ours |= _SEVERAL_GPUS | (_scheduler_limit(*room) if room else {})
+        several = _SEVERAL_GPUS | (_scheduler_limit(*room) if room else {})
+        ours = _ANY_GPU | (several if device_count > 1 else _ONE_GPU)
         if not isinstance(device, jax.Device):  # a stand-in for a card, on which nothing can be timed
             ours |= _NO_CARD
     elif device.platform == "tpu":

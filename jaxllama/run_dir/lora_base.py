@@ -8,7 +8,7 @@ from jaxllama.checkpoint.settings import CheckpointSettings
 from jaxllama.checkpoint.writer import Writer
 from jaxllama.common.errors import UserError
 from jaxllama.model.blueprint import Weights
-from jaxllama.parallel import processes
+from jaxllama.parallel import offload, processes
 
 
 def base_folders(run_dir: str) -> StepFolders:
@@ -41,4 +41,4 @@ def restore(run_dir: str, abstract: Weights) -> Weights:
         stored = dict(arrays.read(folders.path(0), {"frozen": as_stored}, recorded)["frozen"])
     except Damaged as damage:
         raise UserError(f"the frozen base {folders.path(0)} is damaged: {damage}; restore it from a copy") from None
-    return {name: stored.pop(name).astype(leaf.dtype) for name, leaf in abstract.items()}
+    return {name: offload.converted(stored.pop(name), leaf.dtype) for name, leaf in abstract.items()}

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -16,14 +17,14 @@ from jaxllama.data.settings import DataSettings
 from jaxllama.kernels import availability
 from jaxllama.kernels.masks import Mask
 from jaxllama.model.settings import Remat
-from jaxllama.parallel import compile_only, processes
+from jaxllama.parallel import compile_only, pinned_memory, processes
 from jaxllama.parallel.hardware import Hardware
 from jaxllama.parallel.targets import Target
 from jaxllama.startup.resolve import stated_vocab_size, with_vocab_size
-from jaxllama.training import memory_checks
+from jaxllama.training import host_checks, memory_checks
 from jaxllama.training.engine import Engine
 from jaxllama.training.planning import footprint, plan_search
-from jaxllama.training.planning.step_plan import StepPlan, StepSpec
+from jaxllama.training.planning.step_plan import Offloaded, StepPlan, StepSpec
 
 _FULL = 0.97  # of the memory; batches, evaluation and saving need a little beside the step
 
@@ -45,7 +46,8 @@ def choose(config: Config, hardware: Hardware) -> StepPlan:
 
 def _choices(config: Config) -> plan_search.Choices:
     remat = Remat.parse(config.model.remat)
-    return plan_search.Choices(config.mesh, remat, config.train.microbatch_size, config.optimizer.offload)
+    offloaded = Offloaded(config.optimizer.offload, config.train.offload_parameters)
+    return plan_search.Choices(config.mesh, remat, config.train.microbatch_size, offloaded)
 
 
 def checked_plan(config: Config, hardware: Hardware) -> StepPlan:
@@ -56,6 +58,7 @@ def checked_plan(config: Config, hardware: Hardware) -> StepPlan:
             f"before any activations, the weights, optimizer moments and gradients of "
             f"{plan.spec.blueprint.parameter_count:,} parameters need {memory_checks.shortfall(plan, needed)}"
         )
+    host_checks.check_offloading_fits(plan)
     return plan
 
 
@@ -63,10 +66,10 @@ def to_compile_for(config: Config, target: Target) -> tuple[Config, StepPlan]:
     """What `confirm` needs, for devices that are not here."""
     named = Hardware.named(target)
     plan = choose(config, dataclasses.replace(named, devices=compile_only.devices_of(target, named.memory)))
-    require(  # or the figure would count the moments as the device's
-        plan.placement.state_bytes["host"] or not config.optimizer.offload or target.chip.platform != "gpu",
-        f"JAX {jax.__version__} cannot compile optimizer.offload without the card; run `plan --compile` on the GPUs "
-        "with no --target, or leave out --compile for the estimate",
+    require(  # or the figure would count what is offloaded as the device's
+        plan.placement.state_bytes["host"] or not any(plan.placement.offloaded) or target.chip.platform != "gpu",
+        f"JAX {jax.__version__} cannot compile optimizer.offload or train.offload_parameters without the card; run "
+        "`plan --compile` on the GPUs with no --target, or leave out --compile for the estimate",
     )
     # From that release on, XLA describes the missing card to cuDNN in a form that cuDNN refuses.
     if plan.placement.execution.attention != "cudnn" or jax.__version_info__ < (0, 12):
@@ -105,8 +108,15 @@ def confirm(config: Config, plan: StepPlan, before_each: Callable[[], None] = la
         announce(plan := smaller)
 
 
-def fitting_engine(config: Config, plan: StepPlan, before_each: Callable[[], None] = lambda: None) -> Engine:
-    engine, needed = confirm(config, plan, before_each)
+def fitting_engine(
+    config: Config, plan: StepPlan, before_each: Callable[[], None] = lambda: None, *, saves: bool = False
+) -> Engine:
+    """Meanwhile it pins the host's memory for what is offloaded, which takes about a second for each GB."""
+    regions = host_checks.pinned_regions(plan, saves=saves)
+    with ThreadPoolExecutor(1) as pool:
+        pinning = pool.submit(pinned_memory.reserve, regions, plan.layout.mesh.local_devices)
+        engine, needed = confirm(config, plan, before_each)
+        pinning.result()
     if needed > plan.hardware.memory:
         raise UserError(f"the step does not fit: the compiler needs {memory_checks.shortfall(engine.plan, needed)}")
     log.info(f"the compiled step needs {size(needed)} per device")

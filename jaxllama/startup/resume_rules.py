@@ -26,6 +26,7 @@ _FREE_KEYS = (
     "data.prepare_limit_gib",
     "train.microbatch_size",
     "train.max_nonfinite_steps",
+    "train.offload_parameters",
     "optimizer.offload",
 )
 # These are judged by the tokens that they give, so that files can move.
@@ -44,7 +45,10 @@ _BUDGET_KEYS = ("train.steps", "train.samples", "train.tokens", "train.epochs")
 _DECAY_END = "optimizer.decay_end"
 _SKIPS = "train.skip_steps"  # free ahead of the checkpoint
 _BATCH_KEYS = ("train.batch_size", "train.rampup", "train.curriculum", "data.seq_len")
-_FORK_FIXED_KEYS = ("optimizer.name", "lora.rank", "lora.alpha", "lora.targets", "data.extra_tokens")
+_FORK_FIXED_KEYS = (
+    *("optimizer.name", "optimizer.state_dtype"),
+    *("lora.rank", "lora.alpha", "lora.targets", "data.extra_tokens"),
+)
 
 
 def differences(saved: Config, now: Config, among: Callable[[str], bool], between: str = "; ") -> str:

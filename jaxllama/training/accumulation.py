@@ -14,10 +14,20 @@ from jaxllama.model.blueprint import Blueprint, Weights
 from jaxllama.parallel.layout import Layout, constrain, is_sharded, map_over
 
 
-def working_copy(blueprint: Blueprint, layout: Layout, weights: Weights) -> Weights:
+def working_copy(blueprint: Blueprint, layout: Layout, weights: Weights) -> dict[str, Any]:
     """The weights in the compute precision. ZeRO 1 and 2 gather them here, after the cast has halved them."""
-    stored = _laid_out(blueprint, layout.storage, blueprint.compute_copy(weights))
-    return _laid_out(blueprint, layout.working_copy, stored)
+    copy = blueprint.compute_copy(weights)
+    stored = _laid_out(blueprint, layout.storage, carriers(copy))
+    return with_carriers(copy, _laid_out(blueprint, layout.working_copy, stored))
+
+
+def carriers(copy: dict[str, Any]) -> Weights:
+    """The arrays that take the gradients of a working copy."""
+    return {name: getattr(weight, "carrier", weight) for name, weight in copy.items()}
+
+
+def with_carriers(copy: dict[str, Any], arrays: Weights) -> dict[str, Any]:
+    return {name: copy[name]._replace(carrier=x) if hasattr(copy[name], "carrier") else x for name, x in arrays.items()}
 
 
 def sum_over_passes(function: Callable[[Batch], Any], batch: Batch) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxllama.common.batch import Batch
 from jaxllama.model.blueprint import Blueprint, Weights
 from jaxllama.optim import fused_adam8bit, muon
+from jaxllama.optim.pieces import InPieces
 from jaxllama.parallel import chips
 from jaxllama.parallel.layout import Layout
 from jaxllama.training.planning.step_plan import StepPlan, bytes_per_device
@@ -52,6 +53,7 @@ class Engine(ShardedModel):
         apart = [name for name, weight in stepped.trained.items() if are_layers_apart and weight.axes[0] == "layers"]
         update = fused_adam8bit.fuse(spec.update, layout, apart) if "adamw8bit" in execution.fused else spec.update
         update = muon.fuse(update) if "muon" in execution.fused else update
+        update = InPieces(update.groups, pieces) if (pieces := placement.pieces(update)) else update
         options = (spec.scaler, spec.train.z_loss, spec.weight_stats, spec.spike_filter, spec.penalties)
         self.parts = StepParts(stepped, layout, update, apart, *options)
 
@@ -61,8 +63,9 @@ class Engine(ShardedModel):
         self.initializer = self.jit(spec.initial_state, out_shardings=shardings, donate_argnums=1)
         # The update has the new weights at hand, so it casts them for the next step, which need not read them again.
         if layout.device.platform == "gpu" and spec.train.dtype != "float32":
-            cast = functools.partial(cast_weights, self.parts)
-            self.abstract_input = placement.place(spec.shapes._replace(cast=jax.eval_shape(cast, spec.shapes.weights)))
+            cast = functools.partial(cast_weights, stepped)
+            shapes = jax.eval_shape(cast, self.abstract_state.weights)
+            self.abstract_input = placement.place(spec.shapes._replace(cast=shapes or None))
             shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_input)
             self._cast = self.jit(cast, out_shardings=shardings.cast)
         self.jitted_step = self.jit(

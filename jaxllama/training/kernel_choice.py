@@ -34,7 +34,8 @@ class KernelChoice:
 
     def without_fp8(self, execution: Execution) -> Execution:
         plain = Blueprint(self.plain.settings, dataclasses.replace(self.plain.execution, fp8=False))
-        return dataclasses.replace(execution, fp8=False, fused=dataclasses.replace(self, plain=plain).fused)
+        fused = dataclasses.replace(self, plain=plain).fused
+        return dataclasses.replace(execution, fp8=False, rounds_once=False, fused=fused)
 
     @property
     def fused(self) -> tuple[str, ...]:

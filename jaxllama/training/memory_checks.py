@@ -1,4 +1,4 @@
-"""Says early, and with the remedy, when a run cannot fit its devices or its host."""
+"""Says early, and with the remedy, when a run cannot fit its devices."""
 
 import bisect
 import dataclasses
@@ -6,7 +6,6 @@ import functools
 import math
 import re
 import shlex
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +13,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxllama.common import host_memory
 from jaxllama.common.console import log, size
 from jaxllama.common.errors import RunError, UserError
 from jaxllama.data.batches.loader import BATCHES_AHEAD
@@ -23,7 +21,6 @@ from jaxllama.training.engine import Engine
 from jaxllama.training.planning import footprint, plan_search
 from jaxllama.training.planning.step_plan import StepPlan, bytes_per_device
 from jaxllama.training.step import TrainState
-from jaxllama.training.stored_state import checkpoint_bytes
 
 _GAP_BYTES = 2**26
 _GAP_BYTES_PER_TOKEN = 2 * (BATCHES_AHEAD + 2) * 21  # training's and evaluation's batches, with every field
@@ -91,28 +88,6 @@ def remedy(plan: StepPlan, room: float) -> str:
 
 def as_flags(plan: StepPlan) -> str:
     return shlex.join(f"--config.{key}={value}" for key, value in plan.settings().items())
-
-
-def save_bytes_per_device(plan: StepPlan) -> int:
-    """Of the host's memory. A save holds each device's part twice: as it left the device, and encoded."""
-    part = checkpoint_bytes(plan.placement.state) // plan.hardware.count
-    # A GPU copies into pinned memory, of which XLA takes up to twice what it is asked for.
-    return part + (part + plan.placement.state_bytes["host"]) * (2 if plan.hardware.chip.platform == "gpu" else 1)
-
-
-def check_save_fits(plan: StepPlan) -> None:
-    """The first save may be hours away. Processes on one host, such as Slurm's tasks, share its memory."""
-    own = (socket.gethostname(), len(plan.layout.mesh.local_devices), host_memory.total_bytes())
-    every = processes.gather(own)
-    for host, _, limit in every:
-        needed = save_bytes_per_device(plan) * sum(devices for name, devices, _ in every if name == host)
-        if needed > limit:  # only a warning, because a limit may leave out swap or pinned memory
-            log.warning(
-                f"a save needs about {size(needed)} of host memory on {host}, but the job may have {size(limit)} "
-                "there, so it may be killed, with GPUs already at start-up. Ask for more (Slurm's --mem, or the "
-                "container's limit), or use more hosts."
-            )
-            return
 
 
 def place_state(engine: Engine, create: Callable[[], TrainState]) -> TrainState:

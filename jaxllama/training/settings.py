@@ -46,8 +46,9 @@ class TrainSettings:
     rampup: str = ""  # `START INCREMENT SAMPLES`
     curriculum: str = ""  # `FIRST LAST STEPS MULTIPLE`
     skip_steps: str = ""  # ranges, such as `2-2 4-7`
-    dtype: str = "bfloat16"  # or `float16`, `float32`; master weights are always float32
+    dtype: str = "bfloat16"  # or `float16`, `float32`; `optimizer.state_dtype` is that of the master weights
     fp8: bool = False  # the blocks' matrix products in 8-bit floats; evaluation stays in `bfloat16`
+    offload_parameters: bool = False  # keep the blocks' matrices in the host's memory, and fetch them layer by layer
     loss_scale: str = "65536 1000 2"  # `INITIAL WINDOW HYSTERESIS`, for `float16`
     z_loss: float = 0.0  # the weight of the squared log-normalizer
     balance_loss: float = 0.01  # with experts, the weight of the loss that spreads tokens over them

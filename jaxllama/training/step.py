@@ -12,6 +12,7 @@ import optax
 
 from jaxllama.common.batch import Batch
 from jaxllama.kernels.cross_entropy import cross_entropy
+from jaxllama.kernels.hashing import mix
 from jaxllama.model import experts
 from jaxllama.model.blueprint import Blueprint, Weights
 from jaxllama.model.experts import Sums
@@ -22,11 +23,11 @@ from jaxllama.optim.loss_scale import LossScaler, ScaleState
 from jaxllama.optim.spikes import SpikeFilter, SpikeState
 from jaxllama.parallel import offload
 from jaxllama.parallel.layout import Layout, constrain
-from jaxllama.training.accumulation import sum_gradients, working_copy
+from jaxllama.training.accumulation import carriers, sum_gradients, with_carriers, working_copy
 
 
 class TrainState(NamedTuple):
-    weights: Weights  # the float32 master copy
+    weights: Weights  # the master copy
     frozen: Weights  # LoRA's base, in the compute precision; otherwise empty
     optimizer: Any
     loss_scale: ScaleState | None
@@ -83,19 +84,11 @@ class StepParts:
         return norm_over_layers(self.apart, gradients)
 
 
-def initial_state(
-    blueprint: Blueprint, optimizer: Optimizer, scaler: LossScaler, spikes: SpikeFilter, seed: jax.Array, given: Weights
-) -> TrainState:
-    """The compiler drops the random draws of the weights that are `given`."""
-    rest = blueprint.initialize(seed) | given
-    weights = {name: rest.pop(name) for name in blueprint.trained}
-    frozen = {name: weight.astype(blueprint.frozen_dtype(name)) for name, weight in rest.items()}
-    counters = (jnp.int32(0), jnp.int32(0), jnp.int32(0))
-    return TrainState(weights, frozen, optimizer.init(weights), scaler.init(), *counters, spikes.init())
-
-
-def cast_weights(parts: StepParts, weights: Weights) -> Weights:
-    return parts.blueprint.compute_copy({name: w for name, w in weights.items() if parts.blueprint.is_cast(name)})
+def cast_weights(blueprint: Blueprint, weights: Weights) -> Weights:
+    """Those of which a step would otherwise begin by making a half-precision copy."""
+    dtype, wide = blueprint.execution.dtype, (name for name in weights if not blueprint.is_rounded_once(name))
+    kept = (name for name in wide if blueprint.is_cast(name) and not offload.is_traced_on_host(weights[name]))
+    return {name: weights[name].astype(dtype) for name in kept if weights[name].dtype != dtype}
 
 
 def token_losses(blueprint: Blueprint, weights: Weights, rows: Batch) -> tuple[jax.Array, jax.Array, Sums]:
@@ -139,8 +132,8 @@ def _differentiate(
     total = batch.weights.sum()
     batch = _with_shares(batch)._replace(weights=batch.weights / jnp.where(total > 0, total, 1))
 
-    def objective(compute_weights: Weights, rows: Batch) -> tuple[jax.Array, Any]:
-        losses, log_normalizers, sums = token_losses(parts.blueprint, base | compute_weights, rows)
+    def objective(varied: Weights, rows: Batch) -> tuple[jax.Array, Any]:
+        losses, log_normalizers, sums = token_losses(parts.blueprint, base | with_carriers(trained, varied), rows)
         # Or the compiler would work the losses out when they are handed on, and keep the logits until then.
         losses, weights = jax.lax.optimization_barrier((losses, rows.weights))
         penalized = losses + parts.z_loss * log_normalizers**2 if parts.z_loss else losses
@@ -149,7 +142,7 @@ def _differentiate(
 
     # Cast outside `grad`, so that it happens once per step and each pass's gradients stay half the size.
     trained, base = (working_copy(parts.blueprint, parts.layout, group) for group in (weights, frozen or {}))
-    gradient = functools.partial(jax.grad(objective, has_aux=True), trained)
+    gradient = functools.partial(jax.grad(objective, has_aux=True), carriers(trained))
     summed = sum_gradients(parts.blueprint, parts.layout, parts.apart, gradient, batch, passes)
     gradients, (loss, sums), of_tokens = summed
     return loss, optax.tree.scale(1 / scale, gradients), of_tokens, sums
@@ -170,26 +163,26 @@ def train_step(parts: StepParts, state: TrainState, batch: Batch, controls: Cont
     finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
     is_spike, spikes = parts.spike_filter.judge(state.spikes, loss, grad_norm)
     applies = finite & ~is_spike
-    weights, moments, cast = apply_gradients(parts, state, gradients, grad_norm, controls.learning_rate, applies)
+    extras = _extras(parts, state._replace(spikes=spikes), gradients) | experts.figures(sums)
+    seed = mix(mix(jnp.uint32(controls.seed)) + jnp.uint32(controls.number))
+    update = UpdateControls(grad_norm, controls.learning_rate, applies, seed, after=extras)
+    weights, moments, cast = apply_gradients(parts, state, gradients, update)
     routine = jnp.isfinite(loss) & parts.scaler.can_lower(state.loss_scale)
     counters = (
         state.skipped + ~applies,
         state.nan_losses + ~jnp.isfinite(loss),
         jnp.where(finite, 0, state.skipped_in_a_row + ~routine),
     )
-    extras = _extras(parts, state._replace(spikes=spikes), gradients) | experts.figures(sums)
     stats = Stats(loss, grad_norm, *counters, extras, is_spike, _row_sums(batch, of_tokens))
     loss_scale = parts.scaler.update(state.loss_scale, finite)
     return TrainState(weights, state.frozen, moments, loss_scale, *counters, spikes, cast), stats
 
 
 @jax.named_scope("optimizer")
-def apply_gradients(
-    parts: StepParts, state: TrainState, gradients: Weights, grad_norm: Any, rate: Any, applies: Any
-) -> Any:
-    """The next weights, moments and cast weights, which are the old ones unless it `applies`."""
-    old = Updated(state.weights, offload.fetch(state.optimizer, after=grad_norm), state.cast or {})
-    weights, moments, cast = parts.optimizer.apply(old, gradients, UpdateControls(grad_norm, rate, applies))
+def apply_gradients(parts: StepParts, state: TrainState, gradients: Weights, controls: UpdateControls) -> Any:
+    """The next weights, moments and cast weights."""
+    old = Updated(state.weights, state.optimizer, state.cast or {})
+    weights, moments, cast = parts.optimizer.apply(old, gradients, controls)
     return weights, moments, state.cast and cast
 
 
@@ -197,16 +190,24 @@ def _extras(parts: StepParts, state: TrainState, gradients: Weights) -> dict[str
     extras = {"loss_scale": state.loss_scale.scale} if state.loss_scale else {}
     extras |= {"spike_steps": state.spikes.skipped} if state.spikes else {}
     if parts.weight_stats:
-        extras["weight_norm"] = optax.tree.norm(state.weights)
+        of_weights, of_gradients = (_squares(parts, arrays) for arrays in (state.weights, gradients))
+        extras["weight_norm"] = jnp.sqrt(sum(map(jnp.sum, of_weights.values())))
         extras["zero_gradients"] = jnp.stack([jnp.sum(g == 0, dtype=jnp.float32) for g in gradients.values()]).sum()
-        extras |= _norms_by_layer(parts, "weight_norm", state.weights) | _norms_by_layer(parts, "grad_norm", gradients)
+        for figure, squares in (("weight_norm", of_weights), ("grad_norm", of_gradients)):
+            extras |= {f"{figure}/{place}": jnp.sqrt(total) for place, total in squares.items()}
     return extras
 
 
-def _norms_by_layer(parts: StepParts, figure: str, arrays: Weights) -> dict[str, jax.Array]:
+def _squares(parts: StepParts, arrays: Weights) -> dict[str, jax.Array]:
+    """Their sums, for each layer and for each module beside the layers."""
+
+    def is_stacked(name: str) -> bool:
+        return parts.blueprint.specs[name].axes[0] == "layers"
+
+    def of_one(name: str, array: jax.Array) -> jax.Array:
+        return jnp.square(array.astype(jnp.float32)).sum(axis=tuple(range(is_stacked(name), array.ndim)))
+
     squares: dict[str, Any] = collections.defaultdict(int)
-    for name, array in arrays.items():
-        is_stacked = parts.blueprint.specs[name].axes[0] == "layers"
-        place = "layer" if is_stacked else name.partition(".")[0]
-        squares[f"{figure}/{place}"] += jnp.square(array).sum(axis=tuple(range(is_stacked, array.ndim)))
-    return {name: jnp.sqrt(total) for name, total in squares.items()}
+    for name, total in offload.map_fetched(of_one, arrays).items():
+        squares["layer" if is_stacked(name) else name.partition(".")[0]] += total
+    return squares

@@ -15,8 +15,9 @@ def test_only_the_moments_live_on_the_host(small):
 
 
 def test_offloading_may_start_and_end_at_any_checkpoint(small, unbroken):
-    for offload in (True, True, False, True):
-        run_dir = support.train(small(optimizer__offload=offload, stop__every_steps=2, checkpoint__every_steps=1))
+    for moments, weights in ((True, False), (True, True), (False, False), (True, True)):
+        changes = {"optimizer__offload": moments, "train__offload_parameters": weights}
+        run_dir = support.train(small(stop__every_steps=2, checkpoint__every_steps=1, **changes))
     assert support.column(run_dir) == pytest.approx(support.column(unbroken), rel=1e-5)
     assert not support.StepFolders(run_dir).damaged()
     found, expected = (support.saved_arrays(folder, 8) for folder in (run_dir, unbroken))

@@ -9,7 +9,7 @@ from jaxllama.config import loading
 from jaxllama.parallel import processes
 from jaxllama.parallel.hardware import Hardware
 from jaxllama.parallel.targets import Target
-from jaxllama.training import memory_checks
+from jaxllama.training import host_checks
 from tests import support
 
 
@@ -44,7 +44,7 @@ def test_the_warning_for_a_gpu_follows_a_save_of_7b_that_took_109_gib(
 ):
     monkeypatch.setattr(host_memory, "total_bytes", lambda: host_gib * 2**30)
     config = loading.load("7b_one_gpu", [f"--config.optimizer.offload={offload}"])
-    memory_checks.check_save_fits(support.plan_on(config, 1, Target.parse("h100-1").chip))
+    host_checks.warn_if_a_save_may_not_fit(support.plan_on(config, 1, Target.parse("h100-1").chip))
     assert ("a save needs about" in log_text()) == is_warned
 
 
@@ -53,5 +53,5 @@ def test_the_tasks_on_one_host_share_its_memory(monkeypatch, log_text, hosts, is
     """As under Slurm, with a task for each GPU and --mem=128G."""
     plan = support.plan_on(loading.load("7b"), 8, Target.parse("h100-8").chip)
     monkeypatch.setattr(processes, "gather", lambda own: [[host, 1, 128 * 2**30] for host in hosts])
-    memory_checks.check_save_fits(plan)
+    host_checks.warn_if_a_save_may_not_fit(plan)
     assert ("a save needs about 225.9 GiB of host memory on a" in log_text()) == is_warned

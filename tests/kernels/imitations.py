@@ -43,8 +43,14 @@ def matmul_then(finish, x, kernel, *extras, transposed):
     return tuple(y.astype(x.dtype) for y in finish(*wide(x @ (kernel.T if transposed else kernel), *extras)))
 
 
-def round_both_ways(dtype, x, factor):
-    return (x * factor).astype(dtype), jnp.moveaxis(x * factor, -1, 0).astype(dtype)
+def round_both_ways(finish, dtype, factors, inputs, earlier=None):
+    results, limit = [], float(jnp.finfo(dtype).max)
+    for number, value in enumerate(finish(*wide(*inputs))):
+        (value,) = wide(value.astype(jnp.bfloat16))
+        rounded = (value * factors[number]).clip(-limit, limit).astype(dtype)
+        rounded = jnp.where(factors[0] == 0, earlier[number][0], rounded) if earlier else rounded
+        results.append((rounded, rounded.T, jnp.abs(value).max()[None]))
+    return results
 
 
 def attend(scale, rate, q, k, v, pattern):

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllama.kernels import newton_schulz
+from jaxllama.kernels import fp8_rounding, newton_schulz
 from jaxllama.kernels.attention import attend
 from jaxllama.kernels.cross_entropy import cross_entropy
-from jaxllama.kernels.fp8 import Product, fp8_matmul
-from jaxllama.kernels.hopper import matmul, qk_norm, softmax
+from jaxllama.kernels.fp8 import Product, fp8_matmul, fused_fp8_swiglu, prepare
+from jaxllama.kernels.hopper import fp8, matmul, qk_norm, softmax
 from jaxllama.kernels.masks import Mask
 from jaxllama.kernels.plain_attention import Pattern
 from jaxllama.kernels.qk_norm import fused_qk_norm
@@ -151,11 +151,47 @@ def test_swiglu(hopper, fresh, monkeypatch, shape):
     assert worst_error(functools.partial(fused_swiglu, False), plain_swiglu, inputs, fresh) < 1e-2
 
 
-def test_fp8_rounding(hopper, fresh):
-    B, T, I, O = size((3, 688, 720, 1104), (2, 24, 144, 48))  # noqa: E741
-    fused, twin = (functools.partial(fp8_matmul, Product("width", "mlp", fused)) for fused in (True, False))
+def in_fp8(fused, x, kernel):
+    product = Product("width", "mlp", fused)
+    return fp8_matmul(product, x, prepare(product, kernel))
+
+
+def test_fp8_rounding(hopper, fresh, monkeypatch):
+    monkeypatch.setattr(fp8, "_WORKERS", size(fp8._WORKERS, 2))  # so that each takes turns
+    B, T, I, O = size((3, 2688, 1744, 1104), (2, 24, 144, 48))  # noqa: E741
     inputs = [normal(fresh, (B, T, I), std=50), normal(fresh, (I, O), std=0.01)]
+    fused, twin = (functools.partial(in_fp8, fused) for fused in (True, False))
     assert worst_error(fused, twin, inputs, fresh, twin_dtype=jnp.bfloat16) < 1e-3
+
+
+def test_fp8_rounding_starts_again_for_a_peak_that_its_sample_missed(hopper, fresh):
+    x = normal(fresh, size((3, 2000, 1000), (1, 40, 64)))
+    rounded = functools.partial(fp8_rounding.round_rows, fp8_rounding.VALUES, axis="mlp")
+    fused, twin = (jax.jit(functools.partial(rounded, fused=way)) for way in (True, False))
+    x[-1, 33, 5] = -3000
+    jax.tree.map(np.testing.assert_array_equal, *jax.tree.map(np.float32, (fused(x), twin(x))))
+    for value in (np.inf, np.nan):
+        x[-1, 33, 5] = value
+        assert np.isnan(fused(x).scale)
+
+
+def test_swiglu_in_fp8(hopper, fresh):
+    def fused(x, *kernels):
+        return fused_fp8_swiglu(x, *(prepare(Product("width", "mlp", fused=True), kernel) for kernel in kernels))
+
+    def twin(x, gate, up, down):
+        wide = (in_fp8(False, x, kernel).astype(jnp.float32) for kernel in (gate, up))
+        return in_fp8(False, (jax.nn.silu(next(wide)) * next(wide)).astype(x.dtype), down)
+
+    def exact(x, gate, up, down):
+        return plain_swiglu(x, x @ gate, up, down)
+
+    B, T, D, F = size((3, 1744, 704, 2688), (1, 40, 64, 64))
+    inputs = [normal(fresh, (B, T, D)), *(normal(fresh, shape, std=D**-0.5) for shape in ((D, F), (D, F), (F, D)))]
+    # The two round a few values to different sides, and a step of e5m2 is 25%. So both are compared with the truth.
+    seed = fresh.integers(2**31)
+    errors = [worst_error(one, exact, inputs, np.random.default_rng(seed)) for one in (fused, twin)]
+    assert errors[0] < 1.02 * errors[1] < 0.11
 
 
 @pytest.mark.parametrize("quadratic", [None, (3.0, -4.0, 2.0)])

@@ -9,9 +9,12 @@ import pytest
 
 from jaxllama.kernels.cross_entropy import cross_entropy
 from jaxllama.kernels.dropout import dropout
-from jaxllama.kernels.fp8 import Product, fp8_matmul
+from jaxllama.kernels.fp8 import Product, fp8_matmul, prepare
 
-fp8 = functools.partial(fp8_matmul, Product("width", "mlp", fused=False))
+
+def fp8(x, kernel):
+    product = Product("width", "mlp", fused=False)
+    return fp8_matmul(product, x, prepare(product, kernel))
 
 
 def rounded(x, dtype):

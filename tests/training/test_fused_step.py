@@ -45,7 +45,12 @@ def exact():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "changes",
-    [{"model__remat": "keep_matmuls"}, {"model__remat": "full", "train__microbatch_size": 1}, {"train__fp8": True}],
+    [
+        {"model__remat": "keep_matmuls"},
+        {"model__remat": "full", "train__microbatch_size": 1},
+        {"train__fp8": True},
+        {"train__fp8": True, "train__microbatch_size": 1, "model__remat": "full 1"},
+    ],
     ids=str,
 )
 def test_gradients_on_a_gpu(exact, changes):
@@ -169,9 +174,10 @@ def test_the_step_lowers_for_a_mesh_of_h100s(recipe):
         (
             "h100-1",
             (0, 12, 1),
-            {"train__fp8": True},
-            "fused rms_norm + fp8 + loss, plain swiglu (it takes only plain matrices, but up has fp8",
+            {"train__fp8": True, "lora__rank": 2, "lora__targets": "gate"},
+            "fused rms_norm + fp8 + loss, plain swiglu (it takes only plain matrices, but gate has lora_a",
         ),
+        ("h100-1", (0, 12, 1), {"train__fp8": True}, "fused rms_norm + swiglu + fp8 + loss"),
         ("h100-1", (0, 12, 1), {"model__activation": "geglu"}, "plain swiglu (it needs model.activation=swiglu)"),
         (
             "h100-1",

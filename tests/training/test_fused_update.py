@@ -59,7 +59,8 @@ def check_updates(fused, plain, rng):
             name: rng.normal(size=w.shape) * 10 ** rng.uniform(-3, 0, w.shape) for name, w in state.weights.items()
         }
         given = {name: np.float32((size * g).astype(jnp.bfloat16)) for name, g in drawn.items()}
-        found, expected = (update(state, given, jax.jit(optax.tree.norm)(given), 0.1, finite) for update in updates)
+        controls = groups.UpdateControls(jax.jit(optax.tree.norm)(given), 0.1, finite)
+        found, expected = (update(state, given, controls) for update in updates)
         if not finite:
             jax.tree.map(np.testing.assert_array_equal, found, (state.weights, state.optimizer, state.cast))
             continue
@@ -90,7 +91,8 @@ def test_a_link_that_the_kernel_does_not_know_takes_effect(imitated, monkeypatch
     engine = engine_on(imitated, **SMALL)
     assert "plain adamw8bit (it implements only the links clip, adam8bit, decay)" in engine.plan.describe()
     state = engine.ready(engine.initial_state())
-    weights, *_ = engine.jit(functools.partial(apply_gradients, engine.parts))(state, state.weights, 1.0, 0.1, True)
+    update = engine.jit(functools.partial(apply_gradients, engine.parts))
+    weights, *_ = update(state, state.weights, groups.UpdateControls(1.0, 0.1, True))
     jax.tree.map(np.testing.assert_array_equal, weights, state.weights)
 
 

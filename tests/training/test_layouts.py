@@ -16,6 +16,7 @@ from jaxllama.kernels.attention import attend
 from jaxllama.kernels.cross_entropy import cross_entropy
 from jaxllama.kernels.masks import Mask
 from jaxllama.kernels.plain_attention import Pattern
+from jaxllama.optim.groups import UpdateControls
 from jaxllama.parallel import chips
 from jaxllama.parallel.layout import constrain
 from jaxllama.parallel.targets import Target
@@ -226,7 +227,7 @@ def test_no_optimizer_gathers_a_stack_of_layers(name, matrices):
     state = engine.abstract_state
     shardings = jax.tree.map(lambda leaf: leaf.sharding, (state.weights, state.optimizer, None))
     update = engine.jit(functools.partial(apply_gradients, engine.parts), out_shardings=shardings)
-    found = collectives(update.lower(state, state.weights, 1.0, 0.1, True).compile().as_text())
+    found = collectives(update.lower(state, state.weights, UpdateControls(1.0, 0.1, True)).compile().as_text())
     assert max(math.prod(one.shape) for one in found) <= matrices * D * F
 
 

@@ -11,13 +11,13 @@ from jax.experimental.pallas import mosaic_gpu as gpu
 MULTIPROCESSORS = 132  # of an H100 or H200; a card with fewer is only slower
 
 
-def swizzled(dtype: Any) -> tuple[Any, ...]:
-    """The arrangement that the tensor cores read. A tile's width must be a multiple of 128 bytes."""
-    return gpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize)), gpu.SwizzleTransform(128)
+def swizzled(dtype: Any, line: int = 128) -> tuple[Any, ...]:
+    """The arrangement that the tensor cores read. A tile's width must be a multiple of `line` bytes."""
+    return gpu.TilingTransform((8, line // jnp.dtype(dtype).itemsize)), gpu.SwizzleTransform(line)
 
 
 def tiles(shape: tuple[int, ...], dtype: Any) -> Any:
-    return gpu.SMEM(shape, dtype, transforms=swizzled(dtype))
+    return gpu.SMEM(shape, dtype, transforms=swizzled(dtype, min(128, shape[-1] * jnp.dtype(dtype).itemsize)))
 
 
 def load_vector(vector: Any, most: int = 4) -> jax.Array:

@@ -8,9 +8,11 @@ import numpy as np
 from jaxllama.kernels.plain_attention import QUERY_BLOCK
 from jaxllama.model.blueprint import Blueprint
 from jaxllama.optim.optimizers import OPTIMIZERS
+from jaxllama.parallel import offload
 from jaxllama.training.planning.step_plan import StepPlan
 
 _CHUNK_BYTES = 2**31  # for one chunk's logits and their gradient
+_LAYERS_UNDER_WAY = 2  # one in use, and one on its way from the host
 
 
 def total(plan: StepPlan) -> int:
@@ -19,7 +21,7 @@ def total(plan: StepPlan) -> int:
 
 def ceiling(plan: StepPlan) -> float:
     """More than the compiler has needed for any plan that it was compared with; docs/performance.md lists them."""
-    is_plain = plan.hardware.count == 1 and not (plan.spec.lora.rank or plan.placement.offloaded)
+    is_plain = plan.hardware.count == 1 and not (plan.spec.lora.rank or any(plan.placement.offloaded))
     return total(plan) * (1.03 if is_plain and plan.hardware.chip.platform == "gpu" else 1.1)
 
 
@@ -28,10 +30,11 @@ def parts(plan: StepPlan) -> dict[str, int]:
     activations, logits = activation_bytes(plan), _logits(plan)
     sums, of_one_pass = _gradients(plan)
     if plan.placement.execution.unroll and plan.stages == 1:
+        if plan.passes > 1 and plan.hardware.count == 1:  # each layer's goes into its sum at once
+            of_one_pass /= plan.spec.model.num_layers
         # Each layer's gradient takes the place of its activations. A loop has to reserve all of them first.
         of_one_pass = max(0, of_one_pass - activations - logits)
-    # Offloaded moments come in once the activations are gone: one weight's two at a time, old and new.
-    update = max(0, 4 * state["largest_on_host"] + _whole_layers(plan) - activations - logits)
+    update = max(0, _in_passing(plan) + _whole_layers(plan) - activations - logits)  # once the activations are gone
     counts = {
         "weights": state["weights"],
         "optimizer": state["optimizer"] + update,
@@ -66,6 +69,16 @@ def _itemsize(plan: StepPlan) -> int:
     return np.dtype(plan.spec.train.dtype).itemsize
 
 
+def _in_passing(plan: StepPlan) -> float:
+    """The pieces of an offloaded state that are coming, being updated and leaving, and a float32 copy for a kernel."""
+    placement, spec = plan.placement, plan.spec
+    sizes = [placement.shares[name].stored for name in spec.blueprint.trained]
+    is_widened = spec.optimizer.state_dtype != "float32" and "adamw8bit" in placement.execution.fused
+    if not placement.largest_piece:
+        return 6 * max(sizes) * is_widened
+    return 4 * placement.largest_piece + 4 * max(sizes) * (spec.weight_stats and placement.offloaded.weights)
+
+
 def _whole_layers(plan: StepPlan) -> int:
     """What an update that needs whole matrices holds, beyond its state."""
     rule, specs = OPTIMIZERS[plan.spec.optimizer.name], plan.spec.blueprint.specs
@@ -84,10 +97,17 @@ def _working_copy(plan: StepPlan) -> float:
     layers = plan.spec.model.num_layers / plan.stages
     for name, (stored, working, _, whole, itemsize) in plan.placement.shares.items():
         spec = blueprint.specs[name]
-        if working > stored or (itemsize < 4 and name in blueprint.trained):
+        master, not_recomputed = plan.placement.state.all_weights[name], dict(plan.runs).get("none", 0)
+        is_rounded, is_hosted = plan.spec.train.fp8 and spec.role == "projection", offload.is_on_host(master)
+        if is_hosted and plan.placement.execution.streams:
+            kept = itemsize * not_recomputed * (not is_rounded)
+            total += (kept + _LAYERS_UNDER_WAY * master.dtype.itemsize) * stored / layers
+        elif is_rounded and plan.rounds_once and name in blueprint.trained:
+            total += 2 * whole  # both ways
+            continue
+        elif working > stored or itemsize < master.dtype.itemsize or is_hosted:
             total += itemsize * working
-        if plan.spec.train.fp8 and spec.role == "projection":
-            total += whole * dict(plan.runs).get("none", 0) / layers  # rounded once, and kept for the backward pass
+        total += whole * not_recomputed / layers * is_rounded  # kept for the backward pass
         if "experts" in spec.axes and plan.placement.execution.grouped_matmul == "plain":
             total += 4 * whole / layers  # a matrix for each tile, or its gradient in float32
         if whole > working:

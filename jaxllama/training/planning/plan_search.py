@@ -15,7 +15,7 @@ from jaxllama.parallel.hardware import Hardware
 from jaxllama.parallel.layout import Layout
 from jaxllama.parallel.settings import MeshSettings, divisors
 from jaxllama.training.planning import footprint, step_time
-from jaxllama.training.planning.step_plan import Placement, StepPlan, StepSpec
+from jaxllama.training.planning.step_plan import Offloaded, Placement, StepPlan, StepSpec
 from jaxllama.training.schedule import padded_len
 
 ROOM_SHARE = 0.9  # of the memory, for the estimate to fill; the compiler's figure is rarely so much higher
@@ -31,7 +31,7 @@ class Choices:
     mesh: MeshSettings
     remat: Remat | None = None
     microbatch_size: int = -1
-    offloaded: bool = False
+    offloaded: Offloaded = Offloaded()  # noqa: RUF009, since it is a tuple
 
 
 def choose(spec: StepSpec, hardware: Hardware, choices: Choices, room: float | None = None) -> StepPlan:
@@ -52,7 +52,7 @@ def recommend(spec: StepSpec, hardware: Hardware, room: float | None = None) -> 
     hardware = dataclasses.replace(hardware, devices=())
     powers = [2**exponent for exponent in range(hardware.count.bit_length())]
     contexts = [size for size in powers if size == 1 or spec.seq_len >= size * _SHORTEST_STRETCH]
-    for offloaded in (False, True):
+    for offloaded in (Offloaded(), Offloaded(moments=True), Offloaded(moments=True, weights=True)):
         starts: list[StepPlan] = []
         for pipeline, tensor, context in itertools.product(powers, powers[:4], contexts):  # `tensor` stays in a node
             mesh = MeshSettings(hardware.slices, -1, tensor, pipeline, zero_stage=-1, context=context)
@@ -106,9 +106,9 @@ def check_context(spec: StepSpec, layout: Layout) -> None:
     )
 
 
-def _meshes(asked: MeshSettings, width: int, hardware: Hardware) -> Iterator[MeshSettings]:
+def _meshes(choices: Choices, width: int, hardware: Hardware) -> Iterator[MeshSettings]:
     """Across nodes of GPUs, an open `fsdp` may also stop at fewer of them and leave the rest to `data`."""
-    widest = asked.for_width(width, hardware.count)
+    asked, widest = choices.mesh, choices.mesh.for_width(width, hardware.count)
     meshes, sizes = [widest], widest.sizes(hardware.count)
     if (asked.fsdp, asked.data, hardware.chip.platform) == (-1, 1, "gpu"):
         smallest = math.ceil(hardware.node_size / (sizes["context"] * sizes["tensor"]))
@@ -116,7 +116,7 @@ def _meshes(asked: MeshSettings, width: int, hardware: Hardware) -> Iterator[Mes
         meshes += [dataclasses.replace(widest, fsdp=n, data=widest.data * widest.fsdp // n) for n in narrower]
     for mesh in meshes:
         is_split = mesh.sizes(hardware.count)["fsdp"] * sizes["context"] > 1
-        stages = (1, 2, 3) if is_split else (3,)  # all alike, with nothing to split
+        stages = (1, 2, 3) if is_split else (2, 3) if choices.offloaded.weights else (3,)  # the others are the same
         for stage in stages if asked.zero_stage == -1 else (asked.zero_stage,):
             yield dataclasses.replace(mesh, zero_stage=stage)
 
@@ -124,7 +124,7 @@ def _meshes(asked: MeshSettings, width: int, hardware: Hardware) -> Iterator[Mes
 def _starts(spec: StepSpec, hardware: Hardware, choices: Choices) -> Iterator[StepPlan]:
     """Each layout and size of pass, with the least recomputation allowed. Saving memory can only slow these."""
     batch_size = spec.train.batch_size
-    for mesh in _meshes(choices.mesh, spec.model.hidden_size, hardware):
+    for mesh in _meshes(choices, spec.model.hidden_size, hardware):
         layout = hardware.layout(mesh)
         check_mesh(spec.model, layout)
         check_context(spec, layout)

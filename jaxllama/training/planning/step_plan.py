@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxllama.common.console import size
 from jaxllama.model.blueprint import Blueprint
 from jaxllama.model.execution import Execution
 from jaxllama.model.settings import LoraSettings, ModelSettings, Remat
+from jaxllama.optim import fused_adam8bit, pieces
 from jaxllama.optim.groups import Optimizer
 from jaxllama.optim.loss_scale import LossScaler, NoScaler
 from jaxllama.optim.optimizers import OPTIMIZERS
@@ -25,7 +27,7 @@ from jaxllama.parallel.layout import Layout
 from jaxllama.parallel.settings import divisors
 from jaxllama.training.kernel_choice import KernelChoice
 from jaxllama.training.settings import TrainSettings
-from jaxllama.training.step import TrainState, initial_state
+from jaxllama.training.step import TrainState
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +66,17 @@ class StepSpec:
         return weights if self.model.num_experts else {}
 
     def initial_state(self, seed: Any, given: Any) -> TrainState:
-        return initial_state(self.blueprint, self.update, self.scaler, self.spike_filter, seed, given)
+        """The compiler drops the random draws of the weights that are `given`."""
+        drawn = self.blueprint.initialize(seed) | given
+        rest = {name: weight.astype(self._stored_dtype(name)) for name, weight in drawn.items()}
+        weights = {name: rest.pop(name) for name in self.blueprint.trained}
+        moments, counters = self.update.init(jax.tree.map(offload.fetch, weights)), jnp.zeros(3, jnp.int32)
+        return TrainState(weights, rest, moments, self.scaler.init(), *counters, self.spike_filter.init())
+
+    def _stored_dtype(self, name: str) -> str:
+        if name not in self.blueprint.trained:
+            return self.blueprint.frozen_dtype(name)
+        return self.optimizer.state_dtype if self.blueprint.specs[name].role in ("projection", "head") else "float32"
 
     @functools.cached_property
     def shapes(self) -> TrainState:
@@ -81,6 +93,13 @@ class Share(NamedTuple):
     itemsize: int  # of the working copy, and of its gradient
 
 
+class Offloaded(NamedTuple):
+    """What is kept in the host's memory."""
+
+    moments: bool = False
+    weights: bool = False  # the blocks' matrices. Every pass needs the tables at once, so they stay
+
+
 @dataclass(frozen=True)
 class Placement:
     """A spec on a mesh: the part of a plan that takes time to work out, and that many plans share."""
@@ -88,7 +107,7 @@ class Placement:
     spec: StepSpec
     hardware: Hardware
     layout: Layout
-    offloaded: bool
+    offloaded: Offloaded
 
     def place(self, shapes: TrainState) -> TrainState:
         """A weight, and whatever the optimizer keeps under its name, follows its axes. The rest are counters."""
@@ -99,11 +118,14 @@ class Placement:
             is_small = leaf.size <= 16 or path[0].name == "spikes"
             assert spec or is_small, f"{jax.tree_util.keystr(path)} would be copied to every device"
             sharding = storage(spec.axes, leaf.shape) if spec else layout.replicated
-            if spec and self.offloaded and path[0].name == "optimizer":
+            if spec and self._is_offloaded(path[0].name, spec.role):
                 sharding = sharding.with_memory_kind(offload.HOST)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         return jax.tree.map_with_path(placed, shapes)
+
+    def _is_offloaded(self, field: str, role: str) -> bool:
+        return self.offloaded.moments if field == "optimizer" else self.offloaded.weights and role == "projection"
 
     @functools.cached_property
     def state(self) -> TrainState:
@@ -113,9 +135,27 @@ class Placement:
     def state_bytes(self) -> dict[str, int]:
         """On one device, and on its host."""
         state = self.state
-        on_host = [bytes_per_device(leaf, on_host=True) for leaf in jax.tree.leaves(state.optimizer)]
         held = {"weights": bytes_per_device(state.all_weights), "optimizer": bytes_per_device(state.optimizer)}
-        return held | {"host": sum(on_host), "largest_on_host": max(on_host)}
+        return held | {"host": bytes_per_device(state, on_host=True)}
+
+    def pieces(self, update: Optimizer) -> list[pieces.Piece]:
+        """Those in which `update` goes through what is offloaded, if anything is."""
+        hosted = dict.fromkeys(self.spec.blueprint.trained, 0)
+        for path, leaf in jax.tree.leaves_with_path((self.state.weights, self.state.optimizer)):
+            for name in hosted.keys() & {getattr(entry, "key", "") for entry in path}:
+                hosted[name] += bytes_per_device(leaf, on_host=True)
+        return pieces.cut(update, hosted, [*filter(self._is_divisible, hosted)]) if any(hosted.values()) else []
+
+    def _is_divisible(self, name: str) -> bool:
+        """Along its first axis. The mesh must not split that, and a layer must be enough for the 8-bit kernel."""
+        weight = self.state.weights[name]
+        own = weight.sharding.shard_shape(weight.shape)
+        is_too_thin = "adamw8bit" in self.execution.fused and own[2:] and not fused_adam8bit.fills_the_kernel(own[1:])
+        return own[0] == weight.shape[0] and not is_too_thin
+
+    @functools.cached_property
+    def largest_piece(self) -> int:
+        return max((piece.size for piece in self.pieces(self.spec.update)), default=0)
 
     @functools.cached_property
     def shares(self) -> dict[str, Share]:
@@ -135,7 +175,9 @@ class Placement:
 
     @functools.cached_property
     def execution(self) -> Execution:
-        return self.kernels.execution()
+        # ZeRO 1 and 2 keep a working copy for the whole step. So does a pipeline, whose every tick needs every layer.
+        by_layer = self.layout.settings.zero_stage == 3 and self.layout.mesh.shape["pipeline"] == 1
+        return dataclasses.replace(self.kernels.execution(), streams=self.offloaded.weights and by_layer)
 
 
 @dataclass(frozen=True)
@@ -197,14 +239,23 @@ class StepPlan:
         """Each remat policy, with the number of a stage's layers that follow it."""
         return self.remat.runs(self.spec.model.num_layers // self.stages, self.stages)
 
+    @property
+    def rounds_once(self) -> bool:
+        """A mesh would have to send the float32 gradients that go with it."""
+        is_worth_it = self.spec.train.fp8 and self.passes > 1 and self.hardware.count == 1
+        return is_worth_it and not self.placement.execution.streams
+
     def execution(self) -> Execution:
-        return dataclasses.replace(self.placement.execution, remat=self.remat, loss_chunks=self.loss_chunks)
+        own: dict[str, Any] = {"remat": self.remat, "loss_chunks": self.loss_chunks, "rounds_once": self.rounds_once}
+        return dataclasses.replace(self.placement.execution, **own)
 
     def settings(self) -> dict[str, Any]:
         """The config keys that ask for just this plan."""
         keys: dict[str, Any] = {f"mesh.{axis}": size for axis, size in self.layout.mesh.shape.items()}
         keys |= {"mesh.zero_stage": self.layout.settings.zero_stage, "model.remat": str(self.remat)}
-        return keys | {"train.microbatch_size": self.rows, "optimizer.offload": self.placement.offloaded}
+        moments, weights = self.placement.offloaded
+        keys |= {"train.microbatch_size": self.rows, "optimizer.offload": moments}
+        return keys | {"train.offload_parameters": weights}
 
     def describe(self) -> str:
         blueprint, hardware = self.spec.blueprint, self.hardware

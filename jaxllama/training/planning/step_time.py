@@ -11,12 +11,12 @@ import numpy as np
 
 from jaxllama.parallel import chips
 from jaxllama.parallel.settings import ZERO_AXES
-from jaxllama.training.planning.step_plan import Share, StepPlan
+from jaxllama.training.planning.step_plan import Share, StepPlan, bytes_per_device
 
 _MEASURED_MFU = 0.6  # of the arithmetic alone; `1b` and `7b` reach it on an H100
 _MEMORY_SHARE = 0.8  # of the data sheet's bandwidths
 _LINK_SHARE = 0.7
-_HOST_BYTES_PER_SECOND = 40e9  # measured with offloaded moments on an H100
+_HOST_BYTES_PER_SECOND = 40e9  # each way at once, as measured with offloaded moments on an H100
 _HOP_SECONDS = {False: 1e-6, True: 5e-6}  # for each step of a ring: inside a node, and between nodes
 _LAYER_SECONDS = 1e-4  # to launch and drain a layer's kernels, however few rows they have
 _CONTENTION = 0.2  # a collective beside compute takes cores and bandwidth from it, for this share of its own time
@@ -54,7 +54,9 @@ def parts(plan: StepPlan, mfu: float = _MEASURED_MFU) -> dict[str, float]:
     seconds["passes"] = _between_passes(plan, speeds.memory * _MEMORY_SHARE)
     state = plan.placement.state_bytes
     updated = 2 * (sum(4 * share.stored for share in _trained(plan)) + state["optimizer"] + state["host"])
-    seconds["update"] = updated / (speeds.memory * _MEMORY_SHARE) + 2 * state["host"] / _HOST_BYTES_PER_SECOND
+    seconds["update"] = updated / (speeds.memory * _MEMORY_SHARE)
+    if state["host"]:
+        seconds["offloading"] = _offloading(plan, seconds["arithmetic"] / 3, busy)
     for exchange in exchanges(plan):
         bandwidth, leaves_node = plan.hardware.bandwidth(plan.layout, exchange.axis)
         alone = exchange.sent / (bandwidth * _LINK_SHARE) + exchange.hops * _HOP_SECONDS[leaves_node]
@@ -107,6 +109,19 @@ def _recomputed_flops(plan: StepPlan) -> float:
     again = {"none": 0, "keep_matmuls": least, "keep_qkv": least + gate_and_up}
     again["full"] = again["keep_qkv"] + around_attention
     return plan.stages * sum(again[policy] * layers for policy, layers in plan.runs)
+
+
+def _offloading(plan: StepPlan, forward: float, busy: float) -> float:
+    """The update's transfers, and as much of fetching the weights as the layers' own work does not hide."""
+    state = plan.placement.state
+    update, fetch = (
+        bytes_per_device(arrays, on_host=True) / _HOST_BYTES_PER_SECOND
+        for arrays in ((state.weights, state.optimizer), state.all_weights)
+    )
+    if not plan.placement.execution.streams:
+        return update + fetch
+    again = 1 - dict(plan.runs).get("none", 0) / plan.spec.model.num_layers
+    return update + max(0, plan.passes * fetch - forward) + max(0, plan.passes * fetch * again - (busy - forward))
 
 
 def _between_passes(plan: StepPlan, bandwidth: float) -> float:

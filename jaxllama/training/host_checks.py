@@ -1,0 +1,77 @@
+"""What a run needs of its hosts' memory, for what it offloads and for its saves."""
+
+import socket
+from collections.abc import Iterator
+
+import jax
+
+from jaxllama.checkpoint.arrays import is_written_in_place, shard_bytes
+from jaxllama.common import host_memory
+from jaxllama.common.console import log, size
+from jaxllama.common.errors import UserError
+from jaxllama.parallel import pinned_memory, processes
+from jaxllama.training.planning.step_plan import StepPlan, bytes_per_device
+from jaxllama.training.stored_state import checkpoint_bytes, to_groups
+
+_PROCESS_BYTES = 4 * 2**30  # Python, the compiler and the loader
+
+
+def _staged_bytes(plan: StepPlan) -> int:
+    """Of a device's part of a checkpoint, what a save copies before training goes on."""
+    state = plan.placement.state
+    if is_written_in_place(groups := to_groups(state)):
+        return bytes_per_device(groups)
+    return checkpoint_bytes(state) // plan.hardware.count
+
+
+def _largest_shard(plan: StepPlan) -> int:
+    return max(map(shard_bytes, jax.tree.leaves(plan.placement.state)))
+
+
+def pinned_regions(plan: StepPlan, *, saves: bool) -> list[int]:
+    """For each GPU. None if nothing is offloaded: then only a save needs any, and it takes that in the background."""
+    hosted = plan.placement.state_bytes["host"]
+    return pinned_memory.regions(hosted + _staged_bytes(plan) * saves, _largest_shard(plan)) if hosted else []
+
+
+def bytes_during_a_save(plan: StepPlan) -> int:
+    """For each device: what is offloaded, what has left the device, and that again as it is encoded for the files."""
+    hosted, staged = plan.placement.state_bytes["host"], _staged_bytes(plan)
+    held = hosted + staged
+    if plan.hardware.chip.platform == "gpu":
+        held = sum(pinned_regions(plan, saves=True)) or 2 * held
+    # In place, the weights and the moments are each written an array at a time. Loading takes no more.
+    in_passing = 2 * _largest_shard(plan) * plan.placement.offloaded.weights
+    return held + max(in_passing, 0 if is_written_in_place(to_groups(plan.placement.state)) else staged)
+
+
+def _short_hosts(plan: StepPlan, per_device: int, per_process: int = 0) -> Iterator[str]:
+    """Processes on one host, such as Slurm's tasks, share its memory."""
+    every = processes.gather((socket.gethostname(), len(plan.layout.mesh.local_devices), host_memory.total_bytes()))
+    for host, _, limit in every:
+        needed = sum(devices * per_device + per_process for name, devices, _ in every if name == host)
+        if needed > limit:
+            yield f"about {size(needed)} of host memory on {host}, but the job may have {size(limit)} there"
+
+
+def check_offloading_fits(plan: StepPlan) -> None:
+    """Offloaded moments alone are saved as any state is, for which `warn_if_a_save_may_not_fit` speaks."""
+    if not (hosted := plan.placement.state_bytes["host"]):
+        return
+    per_device = bytes_during_a_save(plan) if plan.placement.offloaded.weights else hosted
+    for need in _short_hosts(plan, per_device, _PROCESS_BYTES):
+        keys = " and ".join(key for key, value in plan.settings().items() if "offload" in key and value)
+        raise UserError(
+            f"with {keys}, this run needs {need}. Ask for more (Slurm's --mem, or the container's limit), or use more "
+            "hosts. Or make the state smaller, with optimizer.name=adamw8bit or optimizer.state_dtype=bfloat16"
+        )
+
+
+def warn_if_a_save_may_not_fit(plan: StepPlan) -> None:
+    """The first save may be hours away. It is only a warning, because a limit may leave out swap or pinned memory."""
+    for need in _short_hosts(plan, bytes_during_a_save(plan)):
+        log.warning(
+            f"a save needs {need}, so it may be killed, with GPUs already at start-up. Ask for more (Slurm's --mem, or "
+            "the container's limit), or use more hosts."
+        )
+        return
