@@ -1,6 +1,7 @@
 """Saves in the background, one checkpoint at a time, and never lets a failure pass unseen."""
 
 import contextlib
+import gc
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -50,6 +51,7 @@ class Writer:
         self._saving = self._thread.submit(self._finish, step, response, described, started, blocked)
         if blocked is None:
             self.wait()
+            gc.collect()  # a step refuses to overwrite an array of which a view is left
 
     def _finish(self, step: int, response: Any, described: arrays.Groups, started: float, blocked: Any) -> None:
         try:

@@ -26,9 +26,10 @@ class Rounded(NamedTuple):
 
 def _scale(peak: jax.Array, dtype: Any) -> jax.Array:
     """A power of two, which bfloat16 applies exactly. It is NaN if `peak` is not finite, so the step is skipped."""
-    peak = jnp.maximum(peak.astype(jnp.float32), 1e-20)
-    _, exponent = jnp.frexp(peak / float(jnp.finfo(dtype).max))
-    return jnp.where(jnp.isfinite(peak), jnp.ldexp(1.0, exponent), jnp.nan).astype(jnp.bfloat16)
+    least = jnp.maximum(peak.astype(jnp.float32), 1e-20) / float(jnp.finfo(dtype).max)
+    # `frexp` and `ldexp` would take ten times the operations, in each of a thousand kernels to compile.
+    next_power = (((least.view(jnp.uint32) >> 23) + 1) << 23).view(jnp.float32)
+    return jnp.where(jnp.isfinite(peak), next_power, jnp.nan).astype(jnp.bfloat16)
 
 
 def _plain(dtype: Any, x: jax.Array) -> Rounded:

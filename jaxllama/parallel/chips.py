@@ -60,6 +60,8 @@ _SEVERAL_GPUS = {
 # This estimator turns on the latency-hiding scheduler, which puts off the matmuls that add to the sums of gradients,
 # and can then need twice the memory. Without it, a transfer starts as early and ends as late as the barriers allow.
 _ONE_GPU = {"xla_gpu_enable_analytical_sol_latency_estimator": False}
+# Inside a CUDA graph, transfers take turns with the kernels and with each other.
+_OFFLOADING = {"xla_gpu_enable_command_buffer": ""}
 _NO_CARD: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 
 # The TPU options follow MaxText's recipes for dense models.
@@ -102,7 +104,9 @@ def has_fp8(device: jax.Device) -> bool:
     return "TPU7" in device.device_kind
 
 
-def compiler_options(device: jax.Device, device_count: int, room: tuple[int, int] | None = None) -> dict[str, Any]:
+def compiler_options(
+    device: jax.Device, device_count: int, room: tuple[int, int] | None = None, *, offloads: bool = False
+) -> dict[str, Any]:
     """Our options, less those that the user has set in XLA_FLAGS or LIBTPU_INIT_ARGS.
 
     `room` is a device's memory and the bytes of the program's arguments, if nothing else is held while it runs.
@@ -110,7 +114,7 @@ def compiler_options(device: jax.Device, device_count: int, room: tuple[int, int
     ours: dict[str, Any] = {}
     if device.platform == "gpu":
         several = _SEVERAL_GPUS | (_scheduler_limit(*room) if room else {})
-        ours = _ANY_GPU | (several if device_count > 1 else _ONE_GPU)
+        ours = _ANY_GPU | (several if device_count > 1 else _ONE_GPU) | (_OFFLOADING if offloads else {})
         if not isinstance(device, jax.Device):  # a stand-in for a card, on which nothing can be timed
             ours |= _NO_CARD
     elif device.platform == "tpu":

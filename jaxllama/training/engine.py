@@ -22,6 +22,8 @@ from jaxllama.training.step import Controls, Stats, StepParts, TrainState, cast_
 class ShardedModel:
     """A model on a mesh: all that evaluating and sampling need."""
 
+    offloads = False
+
     def __init__(self, blueprint: Blueprint, layout: Layout, batch_shape: tuple[int, int], seq_len: int) -> None:
         self.blueprint = blueprint
         self.layout = layout
@@ -36,7 +38,7 @@ class ShardedModel:
                 return function(*arguments)
 
         on_mesh.__name__ = getattr(function, "func", function).__name__
-        chosen = chips.compiler_options(self.layout.device, self.layout.mesh.size, room)
+        chosen = chips.compiler_options(self.layout.device, self.layout.mesh.size, room, offloads=self.offloads)
         return jax.jit(on_mesh, compiler_options=chosen, **options)
 
 
@@ -47,7 +49,7 @@ class Engine(ShardedModel):
         # Only the step takes fp8: an evaluation should score the model that an export would give.
         blueprint = Blueprint(spec.model, placement.kernels.without_fp8(execution)) if spec.train.fp8 else stepped
         super().__init__(blueprint, layout, plan.batch_shape, spec.seq_len)
-        self.plan, self._seed = plan, np.uint32(spec.seed)
+        self.plan, self._seed, self.offloads = plan, np.uint32(spec.seed), any(placement.offloaded)
         # A loop over layers or stages leaves each weight's gradients in one array, and so do passes on a mesh.
         are_layers_apart = execution.unroll and plan.stages == 1 and 1 in (plan.passes, layout.mesh.size)
         apart = [name for name, weight in stepped.trained.items() if are_layers_apart and weight.axes[0] == "layers"]

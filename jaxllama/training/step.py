@@ -42,6 +42,12 @@ class TrainState(NamedTuple):
         return self.frozen | self.weights
 
     @property
+    def on_device(self) -> Mapping[str, jax.Array]:
+        """All weights, for code that knows nothing of offloading."""
+        weights = self.all_weights
+        return offload.Fetching(weights) if any(map(offload.is_on_host, weights.values())) else weights
+
+    @property
     def for_compute(self) -> Weights:
         return self.weights | (self.cast or {})
 

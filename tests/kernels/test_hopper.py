@@ -180,7 +180,8 @@ def test_swiglu_in_fp8(hopper, fresh):
         return fused_fp8_swiglu(x, *(prepare(Product("width", "mlp", fused=True), kernel) for kernel in kernels))
 
     def twin(x, gate, up, down):
-        wide = (in_fp8(False, x, kernel).astype(jnp.float32) for kernel in (gate, up))
+        apart = jax.lax.optimization_barrier((x, x))  # or XLA would merge the two products, and not in fp8
+        wide = (in_fp8(False, *operands).astype(jnp.float32) for operands in zip(apart, (gate, up), strict=True))
         return in_fp8(False, (jax.nn.silu(next(wide)) * next(wide)).astype(x.dtype), down)
 
     def exact(x, gate, up, down):

@@ -28,7 +28,7 @@ def small_pieces(monkeypatch):
 def learned(engine):
     """Three steps' figures, and how far they moved the weights."""
     state, figures = engine.initial_state(), []
-    first = jax.tree.map(lambda weight: np.array(weight, np.float32), state.weights)
+    first = {name: np.array(weight, np.float32) for name, weight in state.on_device.items() if name in state.weights}
     for number in (1, 2, 3):
         state, stats = engine.step(state, batch_for(engine), Step(B, T, T, 1e-3, Position(number)))
         figures.append(np.hstack(jax.tree.leaves(jax.device_get((stats.loss, stats.grad_norm, stats.extras)))))

@@ -51,10 +51,10 @@ class RunView:
         return bool(self._stop_reason) or self.step >= self.last_step
 
     @property
-    def weights(self) -> dict[str, Any]:
+    def weights(self) -> Mapping[str, Any]:
         """JAX arrays by name. The next step overwrites them, so copy what you want to keep."""
         require(self._state, "a result comes one step late, when its weights are gone; read view.weights in run()")
-        return self._state.all_weights
+        return self._state.on_device
 
     def log(self, name: str, value: float) -> None:
         """Writes a figure of this step to the console, metrics.jsonl, TensorBoard and W&B."""

@@ -12,5 +12,5 @@ class Tasks(Periodic):
     scorer: TaskScorer
 
     def run(self, view: RunView) -> None:
-        for line in self.scorer.lines(view.step, view.weights):
+        for line in self.scorer.lines(view.step, view._state.all_weights):
             view._write(line)
