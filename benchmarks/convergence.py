@@ -27,9 +27,10 @@ AT_ONCE = 3
 VARIANTS = {
     "plain": {"model.fused_kernels": False},
     "fused": {},
-    "fp8": {"train.fp8": True},
+    "fp8": {"train.fp8": True, "train.microbatch_size": 8},  # two passes, so that the weights are rounded only once
     "fp16": {"train.dtype": "float16"},
     "adamw8bit": {"optimizer.name": "adamw8bit"},
+    "bfloat16-state": {"optimizer.state_dtype": "bfloat16"},
     "experts": {"model.num_experts": 16, "model.experts_per_token": 2, "model.expert_size": 1024},  # as much arithmetic
 }
 Curve = dict[int, float]

@@ -8,6 +8,7 @@ It needs jax[cuda13], and Python 3.12 for the fused kernels.
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -35,12 +36,20 @@ def measure(preset: str, target: str, *keys: str) -> dict[str, Any]:
 
     config = loading.load(preset, [f"--config.{key}" for key in keys])
     engine, needed = fitting.confirm(*fitting.to_compile_for(config, Target.parse(target)))
-    plan, found = engine.plan, collectives(engine.compile(fitting.blank_row(config)).as_text())
+    plan, program = engine.plan, engine.compile(fitting.blank_row(config)).as_text()
+    found = collectives(program)
     sent = sum(one.sent for one in found)
+    in_fp8 = [line for line in program.splitlines() if "cublas$lt$matmul$f8" in line]
+    # XLA marks the host's arrays with S(5), and gives a slice a config if a plain copy can fetch or store it.
+    transfers = [part for part in program.split("\n\n") if re.match(r".*\n.*S\(5\).*parameter\(0\)", part)]
+    transfers = [part for part in transfers if re.search(r"ROOT .* dynamic-(update-)?slice\(", part)]
     return plan.settings() | {
         "estimate_gib": footprint.total(plan) / 2**30,
         "ceiling_gib": footprint.ceiling(plan) / 2**30,
         "compiler_gib": needed / 2**30,
+        "fp8_matmuls": len(in_fp8),
+        "fp8_sums": sum("= (f32[" in line and '"beta":1' in line for line in in_fp8),
+        "transfers_are_copies": ["dynamic_slice_config" in part for part in transfers],
         "sent": sent,
         "sent_by_estimate": sum(exchange.sent for exchange in step_time.exchanges(plan)),
         "sent_in_passes": {kind: sum(x.sent for x in found if x.in_loop and x.kind == kind) for kind, *_ in found},

@@ -26,7 +26,7 @@ _POOL_OF_POINTER, _KEPT_BYTES, _PEAK_BYTES = 17, 4, 8  # attributes in cuda.h
 
 def compiled(flags: list[str]) -> tuple[Config, Engine]:
     config = hosts.start_runtime(loading.load(flags[0].removeprefix("--config="), flags[1:]))
-    return config, fitting.fitting_engine(config, fitting.checked_plan(config, Hardware.of()))
+    return config, fitting.fitting_engine(config, fitting.checked_plan(config, Hardware.of(), saves=False))
 
 
 def ends(config: Config, engine: Engine, rate: float = 1e-4) -> Generator[float, None, None]:

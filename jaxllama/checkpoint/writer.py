@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -47,13 +48,14 @@ class Writer:
             response = arrays.start_writing(self._folders.path(step), groups, metadata)
         except (OSError, ValueError) as error:
             raise self._failure(step, error) from error
-        blocked = None if arrays.is_written_in_place(groups) else time.monotonic() - started
+        waits = arrays.is_written_in_place(groups)
+        blocked = math.inf if waits else time.monotonic() - started
         self._saving = self._thread.submit(self._finish, step, response, described, started, blocked)
-        if blocked is None:
+        if waits:
             self.wait()
             gc.collect()  # a step refuses to overwrite an array of which a view is left
 
-    def _finish(self, step: int, response: Any, described: arrays.Groups, started: float, blocked: Any) -> None:
+    def _finish(self, step: int, response: Any, described: arrays.Groups, started: float, blocked: float) -> None:
         try:
             response.result()
         except Exception as error:
@@ -61,7 +63,7 @@ class Writer:
         if processes.is_leader():
             self._read_back(step, described)
         seconds = time.monotonic() - started
-        blocked = seconds if blocked is None else blocked
+        blocked = min(blocked, seconds)
         log.info(f"saved step {step} to {self._folders.path(step)} in {seconds:.1f} s; training waited {blocked:.1f} s")
         with tolerated("the status could not be updated"):
             self._on_saved(step)

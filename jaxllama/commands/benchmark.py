@@ -48,7 +48,7 @@ def benchmark(config: Config, *, phases: bool = True, devices: Sequence[jax.Devi
         or extra_tokens.extended(loading.load(config.data.tokenizer), config.data.extras).vocab_size
     )
     config = with_vocab_size(config, vocab_size)
-    fitting.announce(plan := fitting.checked_plan(config, Hardware.of(devices)))
+    fitting.announce(plan := fitting.checked_plan(config, Hardware.of(devices), saves=False))
     started = time.perf_counter()
     engine = fitting.fitting_engine(config, plan)
     compile_seconds = time.perf_counter() - started
@@ -108,7 +108,7 @@ def _phases(engine: Engine, state: TrainState, batch: Batch, step_seconds: float
         return with_dropout_keys(batch, Controls(0, np.uint32(0), 0))
 
     def forward(state: TrainState, batch: Batch) -> jax.Array:
-        weights = working_copy(engine.blueprint, engine.layout, state.frozen | state.for_compute)
+        weights = working_copy(engine.parts.blueprint, engine.layout, state.frozen | state.for_compute)
         return sum_over_passes(lambda rows: token_losses(engine.parts.blueprint, weights, rows)[0].sum(), keyed(batch))
 
     def gradient(state: TrainState, batch: Batch) -> jax.Array:

@@ -70,7 +70,8 @@ def plan(
         log.info(f"compiling the step for {step.hardware.count} x {step.hardware.chip.device_kind}")
         engine, needed = fitting.confirm(config, step)
         step = engine.plan
-    fits = (needed if compiled else footprint.ceiling(step)) <= step.hardware.memory
+    host_problem = None if target else host_checks.shortage(step) or None  # a target says nothing of its hosts
+    fits = (needed if compiled else footprint.ceiling(step)) <= step.hardware.memory and not host_problem
     room = memory_checks.room_after(step, needed)
     order, problem = opened()
     schedule, sources = (order.schedule, _sources(order)) if order else (schedule, [])
@@ -82,6 +83,8 @@ def plan(
         return {name: steps * seconds / 3600 for name, seconds in step_time.parts(step, mfu).items()}
 
     best = plan_search.recommend(step.spec, step.hardware, room)
+    if best and not target and host_checks.shortage(best):
+        best = None
     hours, best_hours = (sum(hours_by_part(one).values()) if one else math.inf for one in (step, best))
     if fits and hours < _WORTH_A_CHANGE * best_hours:
         best, best_hours = step, hours
@@ -103,6 +106,7 @@ def plan(
         "hours": hours if is_known else None,
         "hours_by_part": hours_by_part(step) if is_known else None,
         "fits": fits,
+        "host_problem": host_problem,
         "recommended": best and best.settings(),
         "recommended_hours": best_hours if best and is_known else None,
         "suggestion": best.settings() if best and not fits else None,
@@ -112,8 +116,11 @@ def plan(
     need = "the compiler needs" if compiled else "by the estimate it needs"
     share = f"{need} {size(needed)} of {size(step.hardware.memory)}"
     if fits:
-        advice = "this layout" if best is step else f"about {hours / best_hours:.2f} times as fast, with"
+        advice = "this layout" if best is step else f"about {hours / best_hours:.2f} times as fast"
+        advice += "" if best is step else f"{host_checks.proviso(best or step)}, with"
         log_lines(f"fits: {share}\nrecommended: {advice}:\n  {memory_checks.as_flags(best or step)}")
+    elif host_problem:
+        log.info(f"does not fit: {host_problem}")
     elif needed <= step.hardware.memory:
         log.info(
             f"may not fit: {share}, which is too close to tell without --compile. {memory_checks.remedy(step, room)}"
@@ -129,6 +136,7 @@ def checked_plan(config: Config, *, target: Target | None, **options: Any) -> di
 
     def check_fit() -> None:
         result.update(plan(config, target=target, **options))
+        require(not result["host_problem"], result["host_problem"])
         need = f"{result['gib_per_device']:.1f} of {result['gib_limit']:.1f} GiB per device"
         require(result["fits"], f"the step needs {need}, and cannot be counted on to fit; see the advice above")
 

@@ -39,10 +39,11 @@ def as_text(plan: dict[str, Any], assumptions: str) -> str:
     else:
         lines.append("time: not known " + ("without the budget" if plan["steps"] is None else "for this device"))
     tokens = "for the tokens" if plan["sources"] else "for the budget's tokens, or more if the sources hold more"
+    offloaded = f"; {gib('host_gib_per_device')} of it holds what is offloaded" * bool(plan["host_gib_per_device"])
     lines += [
         f"disk: {gib('checkpoints_disk_gib')} for the checkpoints, at {gib('checkpoint_gib')} each; "
         f"{gib('tokens_disk_gib')} {tokens}",
-        f"host memory: {gib('save_host_gib_per_device')} for each of a host's devices, during a save",
+        f"host memory: {gib('save_host_gib_per_device')} for each of a host's devices, during a save{offloaded}",
         "memory per device, estimated:",
     ]
     parts = plan["gib_by_part"] | {"total": sum(plan["gib_by_part"].values())}

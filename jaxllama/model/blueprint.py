@@ -4,6 +4,7 @@ Everything outside this package holds weights as a flat dictionary whose names a
 optimizer nor a checkpoint depends on Flax's types.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from flax import nnx
 from jaxllama.kernels import fp8
 from jaxllama.kernels.fp8_rounding import round_kernel
 from jaxllama.model.execution import Execution
+from jaxllama.model.layers import Projection
 from jaxllama.model.llama import Llama
 from jaxllama.model.settings import ModelSettings
 from jaxllama.model.streaming import Streamed
@@ -95,7 +97,11 @@ class Blueprint:
         return streamed | offload.map_fetched(self._for_compute, rest)
 
     def is_rounded_once(self, name: str) -> bool:
-        return self.execution.rounds_once and name in self.trained and self.specs[name].role == "projection"
+        """Only `Projection` itself knows what to do with such a weight."""
+        *path, own_name = name.split(".")
+        if not (self.execution.rounds_once and name in self.trained and own_name == "kernel"):
+            return False
+        return type(functools.reduce(getattr, path, self.abstract)) is Projection
 
     def _for_compute(self, name: str, weight: jax.Array) -> Any:
         if self.is_rounded_once(name):  # with a float32 gradient, which cuBLAS can add to a sum

@@ -71,6 +71,11 @@ class Updated(NamedTuple):
     cast: dict[str, Any]  # the copies in the compute precision, of those weights that have one
 
 
+def owner(path: tuple[Any, ...], names: Collection[str]) -> str | None:
+    """The weight under whose name an array of the state is kept. A counter has none."""
+    return next((entry.key for entry in path if getattr(entry, "key", None) in names), None)
+
+
 class UpdateControls(NamedTuple):
     grad_norm: Any  # over all groups
     learning_rate: Any

@@ -8,27 +8,30 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxllama.optim import adam8bit, groups, muon
-from jaxllama.optim.groups import Group, Optimizer, UpdateControls, Updated
+from jaxllama.optim.groups import Group, Optimizer, UpdateControls, Updated, owner
 from jaxllama.optim.optimizers import Spec
 from jaxllama.optim.stochastic_rounding import PERIOD
 from jaxllama.parallel import offload
 
 _PIECES = 64  # the first and the last overlap with nothing, but each lengthens compilation
 _SMALLEST_BYTES = 2**27
-# Another link might treat a weight by what it finds in other layers or weights, so it gets its whole group at once.
-_BY_MATRIX = (groups.clip, groups.adam, groups.decay, adam8bit.create, muon.create)
+# Another link might treat a weight by what it finds in other layers or weights, so it gets its whole group.
+_SEPARABLE = (groups.clip, groups.adam, groups.decay, adam8bit.create)
 
 
 class Piece(NamedTuple):
     group: int
     names: tuple[str, ...]
     part: range | None  # of the layers, or of a table's rows; None for whole arrays
-    size: int  # the bytes that are on the host, of one device's share
+    size: int  # of a device's share, the bytes that come from the host at once
+    is_paced: bool = True  # or the compiler decides when each array comes
 
 
-def cut(optimizer: Optimizer, hosted: Mapping[str, int], divisible: Collection[str]) -> list[Piece]:
+def cut(optimizer: Optimizer, hosted: Mapping[str, int], divisible: Collection[str], devices: int) -> list[Piece]:
     """`hosted` has each weight's bytes. The weights take turns, since one array cannot be read while it is written."""
     target = max(sum(hosted.values()) / _PIECES, _SMALLEST_BYTES)
+    # Muon deals its matrices out to the devices, and a piece would have too few to go round.
+    separable = (*_SEPARABLE, muon.create) if devices == 1 else _SEPARABLE
 
     def of_weight(name: str, spec: Spec) -> Iterator[tuple[range | None, int]]:
         length, unit = spec.shape[0], 1 if spec.axes[0] == "layers" else PERIOD
@@ -41,8 +44,11 @@ def cut(optimizer: Optimizer, hosted: Mapping[str, int], divisible: Collection[s
             yield part, hosted[name] * len(part) // length
 
     def of_group(number: int, group: Group) -> Iterator[tuple[float, Piece]]:
-        is_separable = all(getattr(link, "func", link) in _BY_MATRIX for link in group.links.values())
-        large = {name: spec for name, spec in group.specs.items() if is_separable and hosted[name] > target / 2}
+        if not all(getattr(link, "func", link) in separable for link in group.links.values()):
+            largest = max((hosted[name] for name in group.specs), default=0)
+            yield -1, Piece(number, tuple(group.specs), None, largest, is_paced=False)
+            return
+        large = {name: spec for name, spec in group.specs.items() if hosted[name] > target / 2}
         rest = tuple(name for name in group.specs if name not in large)
         yield -1, Piece(number, rest, None, sum(hosted[name] for name in rest))
         for name, spec in large.items():
@@ -59,7 +65,7 @@ class InPieces(Optimizer):
 
     def apply(self, old: Updated, gradients: dict[str, Any], controls: UpdateControls) -> Updated:
         new = dict(jax.tree.leaves_with_path(old))
-        by_weight = [path for path in new if any(getattr(entry, "key", None) in gradients for entry in path)]
+        by_weight = [path for path in new if owner(path, gradients)]
         updates = [jax.jit(Optimizer([group]).apply) for group in self.groups]  # so that equal pieces are traced once
         controls, after = controls._replace(after=None), (controls.grad_norm, controls.after)
 
@@ -82,7 +88,7 @@ class InPieces(Optimizer):
 
         # Between two barriers, one piece is written, the next is updated, and the one after that is read.
         arrived = updated = None
-        queue = [None, None, *self.pieces, None, None]
+        queue = [None, None, *(piece for piece in self.pieces if piece.is_paced), None, None]
         for leaving, present, coming in zip(queue, queue[1:], queue[2:], strict=False):
             held = {path: new[path] for path in by_weight}
             arrays, arrived, updated, after = jax.lax.optimization_barrier(([*held.values()], arrived, updated, after))
@@ -90,6 +96,8 @@ class InPieces(Optimizer):
             if leaving:
                 write(leaving, updated)
             updated, arrived = present and update(present, arrived), coming and read(coming)
+        for piece in (piece for piece in self.pieces if not piece.is_paced):
+            write(piece, update(piece, read(piece)))
         return jax.tree.map_with_path(lambda path, _: new[path], old)
 
 

@@ -1,6 +1,6 @@
 """Arrays that are kept in the host's memory, and visit the device only while they are used."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -20,34 +20,7 @@ def _copy(array: jax.Array, sharding: Any) -> jax.Array:
 
 
 def to_device(array: jax.Array) -> jax.Array:
-    return _copy(array, array.sharding.with_memory_kind("device"))
-
-
-@jax.tree_util.register_pytree_with_keys_class
-class Fetching(Mapping[str, jax.Array]):
-    """Copies to the device whatever it is asked for. A NumPy view of the host's array would stop the next step."""
-
-    def __init__(self, arrays: Mapping[str, jax.Array]) -> None:
-        self._arrays = arrays
-
-    def __getitem__(self, name: str) -> jax.Array:
-        return to_device(array) if is_on_host(array := self._arrays[name]) else array
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._arrays
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
-
-    def __len__(self) -> int:
-        return len(self._arrays)
-
-    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[str, ...]]:
-        return [(jax.tree_util.DictKey(name), self[name]) for name in sorted(self)], tuple(sorted(self))
-
-    @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], arrays: Any) -> dict[str, Any]:
-        return dict(zip(names, arrays, strict=True))
+    return _copy(array, array.sharding.with_memory_kind("device")) if is_on_host(array) else array
 
 
 def snapshot(array: jax.Array) -> jax.Array:

@@ -50,7 +50,7 @@ def _choices(config: Config) -> plan_search.Choices:
     return plan_search.Choices(config.mesh, remat, config.train.microbatch_size, offloaded)
 
 
-def checked_plan(config: Config, hardware: Hardware) -> StepPlan:
+def checked_plan(config: Config, hardware: Hardware, *, saves: bool = True) -> StepPlan:
     """Refuses a hopeless run without compiling. Until its tokenizer is loaded, the smallest vocabulary stands in."""
     plan = choose(with_vocab_size(config, stated_vocab_size(config) or 1), hardware)
     if (needed := footprint.state_floor(plan)) > hardware.memory:
@@ -58,7 +58,7 @@ def checked_plan(config: Config, hardware: Hardware) -> StepPlan:
             f"before any activations, the weights, optimizer moments and gradients of "
             f"{plan.spec.blueprint.parameter_count:,} parameters need {memory_checks.shortfall(plan, needed)}"
         )
-    host_checks.check_offloading_fits(plan)
+    require(not (shortage := host_checks.shortage(plan, saves=saves)), shortage)
     return plan
 
 

@@ -8,12 +8,12 @@ import jax
 from jaxllama.checkpoint.arrays import is_written_in_place, shard_bytes
 from jaxllama.common import host_memory
 from jaxllama.common.console import log, size
-from jaxllama.common.errors import UserError
 from jaxllama.parallel import pinned_memory, processes
 from jaxllama.training.planning.step_plan import StepPlan, bytes_per_device
 from jaxllama.training.stored_state import checkpoint_bytes, to_groups
 
 _PROCESS_BYTES = 4 * 2**30  # Python, the compiler and the loader
+_ASK_FOR_MORE = "Ask for more (Slurm's --mem, or the container's limit), or use more hosts."
 
 
 def _staged_bytes(plan: StepPlan) -> int:
@@ -34,15 +34,16 @@ def pinned_regions(plan: StepPlan, *, saves: bool) -> list[int]:
     return pinned_memory.regions(hosted + _staged_bytes(plan) * saves, _largest_shard(plan)) if hosted else []
 
 
+def _held_bytes(plan: StepPlan, *, saves: bool) -> int:
+    """What is offloaded, and what leaves the device in a save. A GPU's host keeps room for both from the start."""
+    held = plan.placement.state_bytes["host"] + _staged_bytes(plan) * saves
+    return sum(pinned_regions(plan, saves=saves)) or 2 * held if plan.hardware.chip.platform == "gpu" else held
+
+
 def bytes_during_a_save(plan: StepPlan) -> int:
-    """For each device: what is offloaded, what has left the device, and that again as it is encoded for the files."""
-    hosted, staged = plan.placement.state_bytes["host"], _staged_bytes(plan)
-    held = hosted + staged
-    if plan.hardware.chip.platform == "gpu":
-        held = sum(pinned_regions(plan, saves=True)) or 2 * held
-    # In place, the weights and the moments are each written an array at a time. Loading takes no more.
-    in_passing = 2 * _largest_shard(plan) * plan.placement.offloaded.weights
-    return held + max(in_passing, 0 if is_written_in_place(to_groups(plan.placement.state)) else staged)
+    """For each device. A save also encodes the arrays for the files: all at once, or in place two at a time."""
+    encoded = 2 * _largest_shard(plan) if plan.placement.offloaded.weights else _staged_bytes(plan)
+    return _held_bytes(plan, saves=True) + encoded
 
 
 def _short_hosts(plan: StepPlan, per_device: int, per_process: int = 0) -> Iterator[str]:
@@ -54,24 +55,30 @@ def _short_hosts(plan: StepPlan, per_device: int, per_process: int = 0) -> Itera
             yield f"about {size(needed)} of host memory on {host}, but the job may have {size(limit)} there"
 
 
-def check_offloading_fits(plan: StepPlan) -> None:
-    """Offloaded moments alone are saved as any state is, for which `warn_if_a_save_may_not_fit` speaks."""
-    if not (hosted := plan.placement.state_bytes["host"]):
-        return
-    per_device = bytes_during_a_save(plan) if plan.placement.offloaded.weights else hosted
-    for need in _short_hosts(plan, per_device, _PROCESS_BYTES):
+def shortage(plan: StepPlan, *, saves: bool = True) -> str:
+    """Why these hosts cannot hold an offloaded run, if so. For what only a background save adds, there is a warning."""
+    if plan.placement.state_bytes["host"]:
+        in_place = saves and plan.placement.offloaded.weights
+        per_device = bytes_during_a_save(plan) if in_place else _held_bytes(plan, saves=saves)
         keys = " and ".join(key for key, value in plan.settings().items() if "offload" in key and value)
-        raise UserError(
-            f"with {keys}, this run needs {need}. Ask for more (Slurm's --mem, or the container's limit), or use more "
-            "hosts. Or make the state smaller, with optimizer.name=adamw8bit or optimizer.state_dtype=bfloat16"
-        )
+        for need in _short_hosts(plan, per_device, _PROCESS_BYTES):
+            return (
+                f"with {keys}, this run needs {need}. {_ASK_FOR_MORE} Or make the state smaller, with "
+                "optimizer.name=adamw8bit or optimizer.state_dtype=bfloat16."
+                + " With train.offload_parameters too, a save needs no copy."
+                * (saves and not in_place)
+            )
+    return ""
+
+
+def proviso(plan: StepPlan) -> str:
+    """For advice that offloads, since an estimate knows only the devices."""
+    is_offloaded = any(plan.placement.offloaded)
+    return f", given {size(bytes_during_a_save(plan))} of host memory for each device" * is_offloaded
 
 
 def warn_if_a_save_may_not_fit(plan: StepPlan) -> None:
     """The first save may be hours away. It is only a warning, because a limit may leave out swap or pinned memory."""
     for need in _short_hosts(plan, bytes_during_a_save(plan)):
-        log.warning(
-            f"a save needs {need}, so it may be killed, with GPUs already at start-up. Ask for more (Slurm's --mem, or "
-            "the container's limit), or use more hosts."
-        )
+        log.warning(f"a save needs {need}, so it may be killed, with GPUs already at start-up. {_ASK_FOR_MORE}")
         return

@@ -17,6 +17,7 @@ from jaxllama.common.console import log, size
 from jaxllama.common.errors import RunError, UserError
 from jaxllama.data.batches.loader import BATCHES_AHEAD
 from jaxllama.parallel import processes
+from jaxllama.training import host_checks
 from jaxllama.training.engine import Engine
 from jaxllama.training.planning import footprint, plan_search
 from jaxllama.training.planning.step_plan import StepPlan, bytes_per_device
@@ -66,7 +67,7 @@ def remedy(plan: StepPlan, room: float) -> str:
     """Advice that has itself been checked against the estimate."""
     spec, hardware = plan.spec, plan.hardware
     if better := plan_search.recommend(spec, hardware, room):
-        return f"By the estimate this fits, and learns the same:\n  {as_flags(better)}"
+        return f"By the estimate this fits{host_checks.proviso(better)}, and learns the same:\n  {as_flags(better)}"
     counts = [2**exponent for exponent in range(hardware.count.bit_length(), _MOST_DEVICES.bit_length())]
 
     @functools.cache
@@ -80,8 +81,8 @@ def remedy(plan: StepPlan, room: float) -> str:
     for count in counts[bisect.bisect_left(counts, True, key=lambda count: bool(on(count))) :]:
         if better := on(count):
             return (
-                f"No mesh, remat policy or microbatch helps enough. By the estimate, {count} such devices do, with:\n"
-                f"  {as_flags(better)}"
+                f"No mesh, remat policy or microbatch helps enough. By the estimate, {count} such devices do"
+                f"{host_checks.proviso(better)}, with:\n  {as_flags(better)}"
             )
     return "No setting helps enough, and nor do more such devices; shorten data.seq_len, or choose a smaller model."
 

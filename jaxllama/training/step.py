@@ -42,10 +42,9 @@ class TrainState(NamedTuple):
         return self.frozen | self.weights
 
     @property
-    def on_device(self) -> Mapping[str, jax.Array]:
-        """All weights, for code that knows nothing of offloading."""
-        weights = self.all_weights
-        return offload.Fetching(weights) if any(map(offload.is_on_host, weights.values())) else weights
+    def on_device(self) -> Weights:
+        """All weights, for code that knows nothing of offloading. Its view of a host's array would stop the step."""
+        return jax.tree.map(offload.to_device, self.all_weights)
 
     @property
     def for_compute(self) -> Weights:

@@ -55,3 +55,12 @@ def test_the_tasks_on_one_host_share_its_memory(monkeypatch, log_text, hosts, is
     monkeypatch.setattr(processes, "gather", lambda own: [[host, 1, 128 * 2**30] for host in hosts])
     host_checks.warn_if_a_save_may_not_fit(plan)
     assert ("a save needs about 225.9 GiB of host memory on a" in log_text()) == is_warned
+
+
+@pytest.mark.parametrize(("saves", "is_refused"), [(True, True), (False, False)])
+def test_offloaded_moments_are_refused_by_what_would_be_pinned(monkeypatch, saves, is_refused):
+    """They take 50 GiB, and a save's copy of the whole state 75 more."""
+    monkeypatch.setattr(host_memory, "total_bytes", lambda: 96 * 2**30)
+    plan = support.plan_on(loading.load("7b", ["--config.optimizer.offload=True"]), 1, Target.parse("h100-1").chip)
+    assert ("needs about 132.0 GiB" in host_checks.shortage(plan, saves=saves)) == is_refused
+    assert bool(host_checks.shortage(plan, saves=saves)) == is_refused

@@ -4,6 +4,7 @@ import gc
 import json
 import platform
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -25,7 +26,10 @@ CASES = {
     "zero2": f"7b h100-8 {TWO_LAYERS} mesh.zero_stage=2",
     "nodes": "65b h100-256 model.num_layers=8 mesh.fsdp=256 mesh.zero_stage=3 model.remat=full train.microbatch_size=2",
     "experts": "moe_1b_7b h100-8 model.num_layers=1 train.microbatch_size=4 mesh.zero_stage=2",
+    "alone": "7b h100-1 model.num_layers=6 model.remat=full train.microbatch_size=32 train.batch_size=64",
+    "fp8": "125m h100-1 model.num_layers=1 train.fp8=True train.microbatch_size=4",
     "pipeline": f"7b h100-16 {TWO_LAYERS} mesh.pipeline=2 mesh.data=2 mesh.tensor=2 mesh.zero_stage=1",
+    "offloaded": f"7b h100-1 {TWO_LAYERS} mesh.zero_stage=3 model.remat=full train.offload_parameters=True",
 }
 
 # The cases read what XLA has settled before it makes machine code. `plan --compile`, below, optimizes that too.
@@ -51,9 +55,11 @@ def python(request, environment):
 @pytest.fixture(scope="module")
 def compiled(python):
     """All in one process, since starting JAX and the compiler takes almost as long as a case."""
-    cases = [case.split() for case in CASES.values()]
+    *cases, offloaded = [case.split() for case in CASES.values()]
     program = f"import gc, gpu_compile, json; gc.set_threshold{gc.get_threshold()}\n"
-    program += f"print(json.dumps([gpu_compile.measure(*case) for case in {cases}]))"
+    program += f"found = [gpu_compile.measure(*case) for case in {cases}]\n"
+    program += Path(__file__).with_name("host_memory_kind.py").read_text()
+    program += f"print(json.dumps([*found, gpu_compile.measure(*{offloaded})]))"
     done = run(python, "-c", program, cwd=support.ROOT / "benchmarks", XLA_FLAGS=" ".join(UNOPTIMIZED))
     return dict(zip(CASES, json.loads(done.stdout), strict=True))
 
@@ -91,3 +97,14 @@ def test_on_many_nodes_gradients_are_scattered_layer_by_layer_beside_compute(com
 def test_a_pipeline_of_replicas_with_tensor_parallel_stages(compiled):
     found = compiled["pipeline"]
     assert found["sent"] == pytest.approx(found["sent_by_estimate"], rel=0.3)
+
+
+def test_every_matmul_of_a_block_is_in_fp8_and_those_for_weights_add_to_their_sums(compiled):
+    """XLA goes by patterns, and where it misses one it computes the same numbers at half the speed."""
+    assert (compiled["fp8"]["fp8_matmuls"], compiled["fp8"]["fp8_sums"]) == (3 * 7, 7)
+
+
+def test_offloaded_layers_travel_by_plain_copies(compiled):
+    """A kernel that fetched them would hold up all the others."""
+    found = compiled["offloaded"]["transfers_are_copies"]
+    assert len(found) > 2 * 2 * 7 and all(found)

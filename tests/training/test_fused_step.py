@@ -74,6 +74,26 @@ def test_gradients_on_a_mesh(imitated, exact, changes):
     assert_close(gradients(engine), exact, 0.2 if "train__fp8" in changes else 0.04)
 
 
+def test_rounding_the_weights_once_for_all_passes_changes_no_gradient(imitated, monkeypatch):
+    changes = {"train__fp8": True, "train__microbatch_size": 1, "model__remat": "full 1"}
+    once = engine_on(imitated, **changes)
+    monkeypatch.setattr(type(once.plan), "rounds_once", False)
+    each = engine_on(imitated, **changes)
+    assert [engine.parts.blueprint.execution.rounds_once for engine in (once, each)] == [True, False]
+    assert_close(gradients(once), gradients(each), 2**-8)  # the second rounds each pass's to bfloat16
+
+
+def test_a_projection_of_ones_own_gets_its_weight_as_an_array_in_fp8_too(imitated, monkeypatch):
+    class Own(layers.Projection):
+        def __call__(self, x, keys_B):
+            return x @ self.kernel[...]
+
+    monkeypatch.setattr(llama, "Projection", Own)
+    engine = engine_on(imitated, train__fp8=True, train__microbatch_size=1)
+    traced = engine.jitted_step.trace(engine.abstract_input, batch_for(engine), Controls(0.0, 0, 0))
+    assert "f8_e4m3" not in str(traced.jaxpr)
+
+
 @pytest.mark.parametrize("layers", [2, 5])
 def test_gradients_that_are_summed_by_layer(imitated, exact, layers):
     """Few layers are stacked again in another way than many."""

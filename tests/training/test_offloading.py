@@ -7,11 +7,15 @@ import numpy as np
 import optax
 import pytest
 
+from jaxllama.config import loading
 from jaxllama.optim import groups, pieces
 from jaxllama.optim.optimizers import OPTIMIZERS, UpdateRule
 from jaxllama.parallel.offload import is_on_host
+from jaxllama.parallel.targets import Target
+from jaxllama.training.planning import footprint
 from jaxllama.training.schedule import Position, Step
 from jaxllama.training.step import apply_gradients
+from tests import support
 from tests.training.small_engines import B, T, assert_close, batch_for, engine_on
 
 OFFLOADED = {"train__offload_parameters": True, "optimizer__offload": True}
@@ -97,3 +101,14 @@ def test_an_update_in_pieces_is_the_whole_one(monkeypatch, name, applies):
         update = engine.jit(functools.partial(apply_gradients, engine.parts))
         results.append(jax.device_get(update(state, gradients, groups.UpdateControls(2.0, 0.1, applies, 7))))
     jax.tree.map(np.testing.assert_array_equal, *results)
+
+
+def test_offloading_saves_memory_for_a_rule_that_takes_whole_arrays_too(monkeypatch):
+    monkeypatch.setitem(OPTIMIZERS, "lion", UpdateRule("lion", f"{__name__}:lion", list))
+    flags = (["--config.optimizer.name=lion", f"--config.optimizer.offload={is_on}"] for is_on in (True, False))
+    plans = [support.plan_on(loading.load("7b_one_gpu", own), 1, Target.parse("h100-1").chip) for own in flags]
+    assert footprint.total(plans[0]) < footprint.total(plans[1]) - 20 * 2**30  # of the 25 GiB of its moment
+
+
+def lion(settings, specs):
+    return optax.scale_by_lion()

@@ -66,4 +66,4 @@ class Evaluation(Periodic):
     rows: Mixture
 
     def run(self, view: RunView) -> None:
-        view._write(self.evaluator.line(view.step, view._state.all_weights, self.name, self.rows))
+        view._write(self.evaluator.line(view.step, view._weights, self.name, self.rows))

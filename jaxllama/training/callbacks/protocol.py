@@ -51,10 +51,15 @@ class RunView:
         return bool(self._stop_reason) or self.step >= self.last_step
 
     @property
-    def weights(self) -> Mapping[str, Any]:
+    def weights(self) -> dict[str, Any]:
         """JAX arrays by name. The next step overwrites them, so copy what you want to keep."""
         require(self._state, "a result comes one step late, when its weights are gone; read view.weights in run()")
         return self._state.on_device
+
+    @property
+    def _weights(self) -> dict[str, Any]:
+        """Where they are kept, which may be the host."""
+        return self._state.all_weights
 
     def log(self, name: str, value: float) -> None:
         """Writes a figure of this step to the console, metrics.jsonl, TensorBoard and W&B."""

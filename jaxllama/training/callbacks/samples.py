@@ -78,9 +78,7 @@ class Samples(Periodic):
         return cls(every_steps, None, Sampler(sharded, sampling), made, seed)
 
     def run(self, view: RunView) -> None:
-        drawn = self.sampler.continuations(
-            view._state.all_weights, [prompt.ids for _, prompt in self.prompts], 64, self.seed
-        )
+        drawn = self.sampler.continuations(view._weights, [prompt.ids for _, prompt in self.prompts], 64, self.seed)
         for index, ((text, prompt), ids) in enumerate(zip(self.prompts, drawn, strict=True)):
             fields = {"prompt": text, "text": prompt.text_of(ids)} | ({"role": "assistant"} if prompt.is_chat else {})
             view._write({"kind": "sample", "step": view.step, "name": str(index), **fields})

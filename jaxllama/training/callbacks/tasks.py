@@ -12,5 +12,5 @@ class Tasks(Periodic):
     scorer: TaskScorer
 
     def run(self, view: RunView) -> None:
-        for line in self.scorer.lines(view.step, view._state.all_weights):
+        for line in self.scorer.lines(view.step, view._weights):
             view._write(line)

@@ -16,7 +16,7 @@ from jaxllama.model.blueprint import Blueprint
 from jaxllama.model.execution import Execution
 from jaxllama.model.settings import LoraSettings, ModelSettings, Remat
 from jaxllama.optim import fused_adam8bit, pieces
-from jaxllama.optim.groups import Optimizer
+from jaxllama.optim.groups import Optimizer, owner
 from jaxllama.optim.loss_scale import LossScaler, NoScaler
 from jaxllama.optim.optimizers import OPTIMIZERS
 from jaxllama.optim.settings import OptimizerSettings
@@ -114,7 +114,7 @@ class Placement:
         specs, layout, storage = self.spec.blueprint.specs, self.layout, functools.cache(self.layout.storage)
 
         def placed(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            spec = next(filter(None, (specs.get(getattr(entry, "key", "")) for entry in path)), None)
+            spec = specs.get(owner(path, specs) or "")
             is_small = leaf.size <= 16 or path[0].name == "spikes"
             assert spec or is_small, f"{jax.tree_util.keystr(path)} would be copied to every device"
             sharding = storage(spec.axes, leaf.shape) if spec else layout.replicated
@@ -142,9 +142,11 @@ class Placement:
         """Those in which `update` goes through what is offloaded, if anything is."""
         hosted = dict.fromkeys(self.spec.blueprint.trained, 0)
         for path, leaf in jax.tree.leaves_with_path((self.state.weights, self.state.optimizer)):
-            for name in hosted.keys() & {getattr(entry, "key", "") for entry in path}:
+            if name := owner(path, hosted):
                 hosted[name] += bytes_per_device(leaf, on_host=True)
-        return pieces.cut(update, hosted, [*filter(self._is_divisible, hosted)]) if any(hosted.values()) else []
+        if not any(hosted.values()):
+            return []
+        return pieces.cut(update, hosted, [*filter(self._is_divisible, hosted)], self.hardware.count)
 
     def _is_divisible(self, name: str) -> bool:
         """Along its first axis. The mesh must not split that, and a layer must be enough for the 8-bit kernel."""

@@ -16,7 +16,7 @@ from jaxllama.training.planning.step_plan import Share, StepPlan, bytes_per_devi
 _MEASURED_MFU = 0.6  # of the arithmetic alone; `1b` and `7b` reach it on an H100
 _MEMORY_SHARE = 0.8  # of the data sheet's bandwidths
 _LINK_SHARE = 0.7
-_HOST_BYTES_PER_SECOND = 40e9  # each way at once, as measured with offloaded moments on an H100
+_FETCHED_PER_SECOND, _EXCHANGED_PER_SECOND = 45e9, 30e9  # bytes from an H100's host: one way, and both at once
 _HOP_SECONDS = {False: 1e-6, True: 5e-6}  # for each step of a ring: inside a node, and between nodes
 _LAYER_SECONDS = 1e-4  # to launch and drain a layer's kernels, however few rows they have
 _CONTENTION = 0.2  # a collective beside compute takes cores and bandwidth from it, for this share of its own time
@@ -114,10 +114,8 @@ def _recomputed_flops(plan: StepPlan) -> float:
 def _offloading(plan: StepPlan, forward: float, busy: float) -> float:
     """The update's transfers, and as much of fetching the weights as the layers' own work does not hide."""
     state = plan.placement.state
-    update, fetch = (
-        bytes_per_device(arrays, on_host=True) / _HOST_BYTES_PER_SECOND
-        for arrays in ((state.weights, state.optimizer), state.all_weights)
-    )
+    update = bytes_per_device((state.weights, state.optimizer), on_host=True) / _EXCHANGED_PER_SECOND
+    fetch = bytes_per_device(state.all_weights, on_host=True) / _FETCHED_PER_SECOND
     if not plan.placement.execution.streams:
         return update + fetch
     again = 1 - dict(plan.runs).get("none", 0) / plan.spec.model.num_layers
