@@ -52,10 +52,10 @@ class _Spec(StepSpec):
     shapes = property(lambda self: self._first.shapes)
 
 
-def checked_plan_for(*arguments):
+def checked_plan_for(*arguments, **options):
     """A launch plans three times, and would trace the model and its initial state for each."""
     with mock.patch("jaxllama.startup.fitting.StepSpec", _Spec):
-        return checked_plan(*arguments)
+        return checked_plan(*arguments, **options)
 
 
 class _Engine(Engine):

@@ -42,7 +42,7 @@ class StoredArray:
         self._spec = {"driver": "zarr3", "kvstore": {**_files(path, group), "path": name}}
         self._path, self._label, self._recorded = path, f"the {group} array {name}", recorded
 
-    def read(self, index: tuple[Any, ...]) -> np.ndarray:
+    def read(self, index: Any) -> np.ndarray:
         try:
             return tensorstore.open(self._spec, read=True).result()[index].read().result()
         except (ValueError, IndexError) as error:

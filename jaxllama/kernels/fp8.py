@@ -70,7 +70,7 @@ def _forward_mlp(x_BTD: jax.Array, gate: Kernel, up: Kernel, down: Kernel) -> tu
     x = round_rows(VALUES, x_BTD, "width", fused=True)
     (gate_BTF, of_gate), (up_BTF, of_up) = _apply(x, gate), _apply(x, up)
     wide_BTF = [checkpoint_name(constrain(y_BTF, "batch", "length", "mlp"), "matmul") for y_BTF in (gate_BTF, up_BTF)]
-    y_BTD, of_down = _apply(*round_results(_glu, VALUES, "mlp", *wide_BTF), down)
+    y_BTD, of_down = _apply(round_results(_glu, VALUES, "mlp", *wide_BTF)[0], down)
     return constrain(y_BTD, "batch", "sequence", "width"), (wide_BTF, of_gate, of_up, of_down)
 
 

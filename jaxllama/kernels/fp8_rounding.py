@@ -46,7 +46,8 @@ def round_kernel(kernel_IO: jax.Array, axes: Axes, *, fused: bool) -> Rounded:
     if not fused:
         return _plain(VALUES, kernel_IO.astype(jnp.bfloat16))
     scale = _scale(jnp.abs(kernel_IO).max().astype(jnp.bfloat16), VALUES)
-    return Rounded(*_launch(_itself, VALUES, axes, [1 / scale], [kernel_IO])[:2], scale)
+    straight_IO, turned_OI, _ = _launch(_itself, VALUES, axes, [1 / scale], [kernel_IO])
+    return Rounded(straight_IO, turned_OI, scale)
 
 
 def round_rows(dtype: Any, x_BTW: jax.Array, axis: str, *, fused: bool) -> Rounded:

@@ -33,7 +33,8 @@ def _release(waiting: list[Any], index: int, after: Any) -> Any:
         # A layer's number must stay a constant, or its weights would be fetched by a kernel and not by a plain copy.
         arrays, structure = jax.tree.flatten(waiting[index])
         after, held = optimization_barrier((after, [array if jnp.ndim(array) else None for array in arrays]))
-        waiting[index] = structure.unflatten(old if new is None else new for old, new in zip(arrays, held, strict=True))
+        released = [old if new is None else new for old, new in zip(arrays, held, strict=True)]
+        waiting[index] = jax.tree.unflatten(structure, released)
     return after
 
 

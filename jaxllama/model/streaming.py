@@ -22,23 +22,22 @@ def separate(blocks: Any) -> tuple[Any, list[jax.Array | None]]:
 
     A stack must stay whole until it is fetched from: the compiler would have the host cut it.
     """
-    nodes, structure = jax.tree.flatten(blocks, _is_streamed)
-    carried = structure.unflatten(node.carrier if _is_streamed(node) else node for node in nodes)
-    return carried, [node.stack if _is_streamed(node) else None for node in nodes]
+    carried = jax.tree.map(lambda node: node.carrier if _is_streamed(node) else node, blocks, is_leaf=_is_streamed)
+    return carried, [node.stack if _is_streamed(node) else None for node in jax.tree.leaves(blocks, _is_streamed)]
 
 
 def fetch(block: Any, stacks: list[jax.Array | None], number: jax.Array, stream: Any) -> tuple[Any, Any]:
     """A layer's input, and that layer of what `separate` was given."""
     layers = [None if stack is None else offload.read(stack, number, 1) for stack in stacks]
-    if is_sharded():  # or a kernel would do the copying. They must not wait for the input, but be gathered before it
-        layers = jax.lax.optimization_barrier(layers)
-    elif jax.tree.leaves(layers):  # or the GPU would also wait for them as soon as it had asked
-        layers, stream = jax.lax.optimization_barrier((layers, stream))
+    # Without a barrier, a kernel would do the copying. One GPU would also wait for the copy as soon as it had asked,
+    # so there the barrier holds the input too. On a mesh that would hold back the gathers.
+    if jax.tree.leaves(layers):
+        layers, held = jax.lax.optimization_barrier((layers, None if is_sharded() else stream))
+        stream = held or stream
     arrays, structure = jax.tree.flatten(block)
-    return stream, structure.unflatten(
-        array if layer is None else _in_place_of(array, layer[0].astype(array.dtype))
-        for array, layer in zip(arrays, layers, strict=True)
-    )
+    pairs = zip(arrays, layers, strict=True)
+    filled = [old if layer is None else _in_place_of(old, layer[0].astype(old.dtype)) for old, layer in pairs]
+    return stream, jax.tree.unflatten(structure, filled)
 
 
 @jax.custom_jvp

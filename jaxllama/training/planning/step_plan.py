@@ -70,7 +70,8 @@ class StepSpec:
         drawn = self.blueprint.initialize(seed) | given
         rest = {name: weight.astype(self._stored_dtype(name)) for name, weight in drawn.items()}
         weights = {name: rest.pop(name) for name in self.blueprint.trained}
-        moments, counters = self.update.init(jax.tree.map(offload.fetch, weights)), jnp.zeros(3, jnp.int32)
+        moments = self.update.init(jax.tree.map(offload.fetch, weights))
+        counters = (jnp.int32(0), jnp.int32(0), jnp.int32(0))
         return TrainState(weights, rest, moments, self.scaler.init(), *counters, self.spike_filter.init())
 
     def _stored_dtype(self, name: str) -> str:
