@@ -112,10 +112,10 @@ def racers(jobs: dict[str, race.Job]) -> list[race.Racer]:
 
 
 def turns_of(name: str, turn: Callable[[str], Any], rounds: int) -> list[list[Any]]:
-    """For each entrant. A peer that is 1% behind the best after the first round takes no more."""
+    """For each entrant. A peer that is far behind the best after the first round takes no more."""
     turns = {one: [turn(one)] for one in entrants(name)}
     firsts = {one: own[0]["seconds"] for one, own in turns.items() if own[0] and one != name}
-    close = [one for one in firsts if firsts[one] < 1.01 * min(firsts.values())]
+    close = [one for one in firsts if firsts[one] < 1.05 * min(firsts.values())]
     for one in [name, *close] * (rounds - 1):
         turns[one].append(turn(one))
     return list(turns.values())

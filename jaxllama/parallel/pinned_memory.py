@@ -28,7 +28,8 @@ def regions(total: int, largest: int) -> list[int]:
 
 def reserve(sizes: Sequence[int], devices: Sequence[jax.Device]) -> None:
     """A request for just over half of a region opens it. It stays open when the arrays are gone."""
-    places = [jax.sharding.SingleDeviceSharding(gpu, memory_kind=HOST) for gpu in devices if gpu.platform == "gpu"]
+    gpus = [device for device in devices if device.platform == "gpu" and device.process_index == jax.process_index()]
+    places = [jax.sharding.SingleDeviceSharding(gpu, memory_kind=HOST) for gpu in gpus]
     held = [jax.device_put(np.zeros((size // 2**21 + 1, 2**20), np.uint8), place) for size in sizes for place in places]
     for array in jax.block_until_ready(held):
         array.delete()

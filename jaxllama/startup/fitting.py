@@ -114,7 +114,7 @@ def fitting_engine(
     """Meanwhile it pins the host's memory for what is offloaded, which takes about a second for each GB."""
     regions = host_checks.pinned_regions(plan, saves=saves)
     with ThreadPoolExecutor(1) as pool:
-        pinning = pool.submit(pinned_memory.reserve, regions, plan.layout.mesh.local_devices)
+        pinning = pool.submit(pinned_memory.reserve, regions, plan.hardware.devices)
         engine, needed = confirm(config, plan, before_each)
         pinning.result()
     if needed > plan.hardware.memory:

@@ -112,11 +112,11 @@ def test_what_is_suggested_fits(preset, target, changes, log_text):
 
 def test_a_hopeless_run_is_told_to_use_more_devices(log_text):
     assert plan("65b", "h100-1").items() >= {"fits": False, "suggestion": None}.items()
-    count, flags = re.search(r"(\d+) such devices do, with:\n(.*)", log_text()).groups()
+    count, flags = re.search(r"(\d+) such devices do.*, with:\n(.*)", log_text()).groups()
     advised = dict(flag.removeprefix("--config.").split("=") for flag in shlex.split(flags))
     assert plan("65b", f"h100-{count}", **advised)["fits"]
     assert not plan("65b", f"h100-{int(count) // 2}")["recommended"]
-    assert plan("7b", "h100-7")["suggestion"] is None
+    assert plan("33b", "h100-7")["suggestion"] is None
     assert "8 such devices do" in log_text()
 
 
@@ -309,8 +309,11 @@ def test_a_batch_too_small_for_the_devices_is_pointed_out(log_text):
     assert "88% of each step is padding" in log_text()
 
 
-def test_offloading_is_suggested_when_nothing_else_helps():
-    assert plan("7b", "h200-1", train__microbatch_size=32)["suggestion"]["optimizer.offload"]
+@pytest.mark.parametrize(("preset", "weights_too"), [("llama3_8b", False), ("13b", True)])
+def test_offloading_is_suggested_when_nothing_else_helps(log_text, preset, weights_too):
+    advice = plan(preset, "h200-1", train__microbatch_size=32)["suggestion"]
+    assert (advice["optimizer.offload"], advice["train.offload_parameters"]) == (True, weights_too)
+    assert re.search(r"this fits, given [\d.]+ GiB of host memory for each device", log_text())
 
 
 def checked(capsys, tmp_path, *flags):

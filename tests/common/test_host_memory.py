@@ -37,7 +37,7 @@ def test_a_run_is_warned_if_its_host_cannot_hold_a_save(
 
 
 @pytest.mark.parametrize(
-    ("offload", "host_gib", "is_warned"), [(False, 108, True), (False, 125, False), (True, 125, True)]
+    ("offload", "host_gib", "is_warned"), [(False, 108, True), (False, 125, False), (True, 100, True)]
 )
 def test_the_warning_for_a_gpu_follows_a_save_of_7b_that_took_109_gib(
     monkeypatch, log_text, offload, host_gib, is_warned

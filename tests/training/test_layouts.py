@@ -241,7 +241,7 @@ def test_megatrons_layout_sums_over_its_replicas_once_a_step():
 
 
 def test_the_chips_options_reach_the_compiler(monkeypatch):
-    monkeypatch.setattr(chips, "compiler_options", lambda *given: {"xla_no_such_option": True})
+    monkeypatch.setattr(chips, "compiler_options", lambda *given, **_: {"xla_no_such_option": True})
     with pytest.raises(jax.errors.JaxRuntimeError, match="xla_no_such_option"):
         engine_on(1).jit(jax.numpy.negative)(1.0)
 
