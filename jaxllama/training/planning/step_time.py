@@ -16,7 +16,7 @@ from jaxllama.training.planning.step_plan import Share, StepPlan, bytes_per_devi
 _MEASURED_MFU = 0.6  # of the arithmetic alone; `1b` and `7b` reach it on an H100
 _MEMORY_SHARE = 0.8  # of the data sheet's bandwidths
 _LINK_SHARE = 0.7
-_FETCHED_PER_SECOND, _EXCHANGED_PER_SECOND = 45e9, 30e9  # bytes from an H100's host: one way, and both at once
+_FETCHED_PER_SECOND, _EXCHANGED_PER_SECOND = 40e9, 30e9  # bytes from an H100's host: one way, and both at once
 _HOP_SECONDS = {False: 1e-6, True: 5e-6}  # for each step of a ring: inside a node, and between nodes
 _LAYER_SECONDS = 1e-4  # to launch and drain a layer's kernels, however few rows they have
 _CONTENTION = 0.2  # a collective beside compute takes cores and bandwidth from it, for this share of its own time
