@@ -5,7 +5,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
 LEFT, BAR, ROW = 215, 330, 52
-COLOURS = ("#1f6feb", "#9aa4af", "#d1242f", "#1a7f37", "#bf8700")
+COLOURS = ("#1f6feb", "#9aa4af", "#d1242f", "#1a7f37", "#bf8700", "#8250df")
 
 
 def svg(title: str, height: int, parts: list[str]) -> str:
@@ -54,7 +54,7 @@ def line_chart(title: str, curves: dict[str, list[tuple[float, float]]], ticks: 
 
 
 def loss_chart(page: str) -> str:
-    rows = re.findall(r"^\| `(\w+)` \| ((?:\d+\.\d{4} \| )+)", page, re.MULTILINE)
+    rows = re.findall(r"^\| `([\w-]+)` \| ((?:\d+\.\d{4} \| )+)", page, re.MULTILINE)
     steps = range(100, 1001, 100)
     curves = {name: [*zip(steps, map(float, losses.split("|")[:-1]), strict=True)][2:] for name, losses in rows}
     return line_chart("Validation loss of 125m, by step", curves, steps[2:])  # the first would dwarf the differences

@@ -75,7 +75,8 @@ def curve(shared: list[str], lock: str, variant: str) -> Curve:
         if done.returncode:
             return {}
         lines = [json.loads(line) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
-    losses = {line["step"]: line["loss"] for line in lines if line["kind"] == "eval" and line["step"]}
+    # Each source has a line too.
+    losses = {line["step"]: line["loss"] for line in lines if line.get("name") == "valid" and line["step"]}
     last = [line for line in lines if line["kind"] == "train"][-1]
     figures = [last["skipped_steps"], f"{last['step'] * float(done.stdout.split()[-1]):.1f}"]
     print(f"| `{variant}` |", *(f"{x:.4f} |" for x in losses.values()), *(f"{x} |" for x in figures), flush=True)

@@ -32,6 +32,13 @@ def _scale(peak: jax.Array, dtype: Any) -> jax.Array:
     return jnp.where(jnp.isfinite(peak), next_power, jnp.nan).astype(jnp.bfloat16)
 
 
+def _expected_peak(sample: jax.Array, dtype: Any) -> jax.Array:
+    """With no headroom if that would cost ordinary values their precision, as it would beside a huge activation."""
+    sizes, limits = jnp.abs(sample), jnp.finfo(dtype)
+    peak, usable_range = sizes.max(), float(limits.max) / float(limits.smallest_normal) / 32
+    return jnp.where(_HEADROOM[dtype] * peak < usable_range * sizes.mean(), _HEADROOM[dtype] * peak, peak)
+
+
 def _plain(dtype: Any, x: jax.Array) -> Rounded:
     scale = _scale(jnp.abs(x).max(), dtype)
     straight = (x * (1 / scale)).astype(dtype)
@@ -63,7 +70,7 @@ def round_results(finish: Callable[..., Any], dtype: Any, axis: str, *inputs_BTW
     launch = functools.partial(_launch, finish, dtype, ("batch", "length", axis), inputs=inputs_BTW)
     sample = finish(*(x_BTW[:, ::_SAMPLED].astype(jnp.float32) for x_BTW in inputs_BTW))
     # Each a scalar by itself: XLA would not hand an element of a vector to cuBLAS as a scale.
-    expected = [_HEADROOM[dtype] * jnp.abs(result).max() for result in sample]
+    expected = [_expected_peak(result, dtype) for result in sample]
     guesses = [_scale(peak, dtype) for peak in expected]
     first = launch([1 / guess for guess in guesses])
     scales = [_scale(jnp.maximum(peak, found.max()), dtype) for peak, found in zip(expected, first[2::3], strict=True)]

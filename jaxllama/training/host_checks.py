@@ -13,6 +13,7 @@ from jaxllama.training.planning.step_plan import StepPlan, bytes_per_device
 from jaxllama.training.stored_state import checkpoint_bytes, to_groups
 
 _PROCESS_BYTES = 4 * 2**30  # Python, the compiler and the loader
+_ARRAYS_IN_PASSING = 4  # two are written at once, but saving `13b` took the memory of nearly three
 _ASK_FOR_MORE = "Ask for more (Slurm's --mem, or the container's limit), or use more hosts."
 
 
@@ -41,8 +42,8 @@ def _held_bytes(plan: StepPlan, *, saves: bool) -> int:
 
 
 def bytes_during_a_save(plan: StepPlan) -> int:
-    """For each device. A save also encodes the arrays for the files: all at once, or in place two at a time."""
-    encoded = 2 * _largest_shard(plan) if plan.placement.offloaded.weights else _staged_bytes(plan)
+    """For each device. A save also encodes the arrays for the files: all at once, or in place a few at a time."""
+    encoded = _ARRAYS_IN_PASSING * _largest_shard(plan) if plan.placement.offloaded.weights else _staged_bytes(plan)
     return _held_bytes(plan, saves=True) + encoded
 
 
@@ -61,7 +62,7 @@ def shortage(plan: StepPlan, *, saves: bool = True) -> str:
         in_place = saves and plan.placement.offloaded.weights
         per_device = bytes_during_a_save(plan) if in_place else _held_bytes(plan, saves=saves)
         keys = " and ".join(key for key, value in plan.settings().items() if "offload" in key and value)
-        for need in _short_hosts(plan, per_device, _PROCESS_BYTES):
+        for need in _short_hosts(plan, per_device, _PROCESS_BYTES * plan.placement.offloaded.weights):
             return (
                 f"with {keys}, this run needs {need}. {_ASK_FOR_MORE} Or make the state smaller, with "
                 "optimizer.name=adamw8bit or optimizer.state_dtype=bfloat16."

@@ -87,13 +87,16 @@ def test_a_host_that_is_too_small_is_refused_before_anything_is_read(small, job_
 @pytest.mark.parametrize(
     ("changes", "hosted", "in_all"),
     [
-        ({"optimizer__name": "adamw8bit", "optimizer__state_dtype": "bfloat16"}, 48.3, 74.5),
-        ({"optimizer__name": "adamw8bit"}, 71.9, 117.1),
-        ({}, 144.2, 181.1),
+        ({"optimizer__name": "adamw8bit", "optimizer__state_dtype": "bfloat16"}, 48.3, 85.1),
+        ({"optimizer__name": "adamw8bit"}, 71.9, 138.2),
+        ({}, 144.2, 202.2),
     ],
 )
 def test_plan_counts_what_13b_needs_of_its_host(changes, hosted, in_all):
-    """Moments are 8 bytes for each of 13.02e9 parameters, or 2.03; the blocks' 12.69e9 weights are 4 or 2."""
+    """Moments are 8 bytes for each of 13.02e9 parameters, or 2.03; the blocks' 12.69e9 weights are 4 or 2.
+
+    The first took 84.6 GiB when it was saved.
+    """
     config = loading.load("13b", [f"--config.{key}={x}" for key, x in support.dotted(BOTH | changes).items()])
     step = fitting.choose(config, Hardware.named(Target.parse("h100-1")))
     assert step.placement.state_bytes["host"] / 2**30 == pytest.approx(hosted, abs=0.1)

@@ -62,5 +62,5 @@ def test_offloaded_moments_are_refused_by_what_would_be_pinned(monkeypatch, save
     """They take 50 GiB, and a save's copy of the whole state 75 more."""
     monkeypatch.setattr(host_memory, "total_bytes", lambda: 96 * 2**30)
     plan = support.plan_on(loading.load("7b", ["--config.optimizer.offload=True"]), 1, Target.parse("h100-1").chip)
-    assert ("needs about 132.0 GiB" in host_checks.shortage(plan, saves=saves)) == is_refused
+    assert ("needs about 128.0 GiB" in host_checks.shortage(plan, saves=saves)) == is_refused
     assert bool(host_checks.shortage(plan, saves=saves)) == is_refused

@@ -164,12 +164,13 @@ def test_fp8_rounding(hopper, fresh, monkeypatch):
     assert worst_error(fused, twin, inputs, fresh, twin_dtype=jnp.bfloat16) < 1e-3
 
 
-def test_fp8_rounding_starts_again_for_a_peak_that_its_sample_missed(hopper, fresh):
-    x = normal(fresh, size((3, 2000, 1000), (1, 40, 64)))
+def test_fp8_rounding_takes_the_twins_scale_for_an_outlier_in_its_sample_or_outside_it(hopper, fresh):
+    x = normal(fresh, size((3, 2000, 1000), (1, 40, 512)))
     rounded = functools.partial(fp8_rounding.round_rows, fp8_rounding.VALUES, axis="mlp")
     fused, twin = (jax.jit(functools.partial(rounded, fused=way)) for way in (True, False))
-    x[-1, 33, 5] = -3000
-    jax.tree.map(np.testing.assert_array_equal, *jax.tree.map(np.float32, (fused(x), twin(x))))
+    for token, value in ((33, -3000), (0, 20_000)):
+        x[-1, token, 5] = value
+        jax.tree.map(np.testing.assert_array_equal, *jax.tree.map(np.float32, (fused(x), twin(x))))
     for value in (np.inf, np.nan):
         x[-1, 33, 5] = value
         assert np.isnan(fused(x).scale)

@@ -124,7 +124,7 @@ def test_a_reply_ends_at_the_templates_end_mark(model, monkeypatch):
 def test_a_runs_samples_are_the_replies_that_generate_gives(model, spelled_ids):
     lines, data = [], DataSettings(objective="chat")
     samples = Samples.create(1, model._sharded, model._encoder, data, ["hi"], (), seed=3)
-    samples.run(types.SimpleNamespace(weights=model._weights, step=1, _write=lines.append))
+    samples.run(types.SimpleNamespace(_weights=model._weights, step=1, _write=lines.append))
     reply = model.generate("hi", chat=True, max_new_tokens=64, temperature=0.7, top_k=40, seed=3)
     assert reply and [(line["prompt"], line["text"], line["role"]) for line in lines] == [("hi", reply, "assistant")]
 

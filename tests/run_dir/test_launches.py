@@ -74,9 +74,9 @@ def test_every_second_goes_to_its_own_phase(small, monkeypatch):
     def taking(owner, name, seconds):
         function = getattr(owner, name)
 
-        def slow(*arguments):
+        def slow(*arguments, **options):
             clock.now += seconds
-            return function(*arguments)
+            return function(*arguments, **options)
 
         monkeypatch.setattr(owner, name, slow)
 
