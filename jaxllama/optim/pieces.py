@@ -1,5 +1,6 @@
 """Updates a state that is offloaded a few layers at a time: one piece comes in while another goes back."""
 
+import functools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -96,8 +97,10 @@ class InPieces(Optimizer):
             if leaving:
                 write(leaving, updated)
             updated, arrived = present and update(present, arrived), coming and read(coming)
+        # Or kernels would work on the host's arrays, and XLA would first make a second copy of each there.
+        apart = functools.partial(jax.tree.map, jax.lax.optimization_barrier)
         for piece in (piece for piece in self.pieces if not piece.is_paced):
-            write(piece, update(piece, read(piece)))
+            write(piece, apart(update(piece, apart(read(piece)))))
         return jax.tree.map_with_path(lambda path, _: new[path], old)
 
 

@@ -151,6 +151,8 @@ class Placement:
 
     def _is_divisible(self, name: str) -> bool:
         """Along its first axis. The mesh must not split that, and a layer must be enough for the 8-bit kernel."""
+        if self.hardware.chip.platform == "tpu":  # whose compiler has been tried only with whole arrays
+            return False
         weight = self.state.weights[name]
         own = weight.sharding.shard_shape(weight.shape)
         is_too_thin = "adamw8bit" in self.execution.fused and own[2:] and not fused_adam8bit.fills_the_kernel(own[1:])
