@@ -16,6 +16,7 @@ from jaxllama.checkpoint.folders import Damaged
 from jaxllama.checkpoint.slices import StoredArray
 from jaxllama.common.errors import require
 from jaxllama.parallel import offload, processes
+from jaxllama.parallel.layout import shard_bytes
 
 Groups = Mapping[str, Mapping[str, Any]]  # arrays by group and name
 
@@ -35,10 +36,6 @@ def staged_shape(array: Any) -> tuple[int, ...]:
     shard = array.sharding.shard_shape(array.shape)
     copies = math.prod(shard) * array.sharding.num_devices // array.size
     return (*(math.ceil(length / copies) for length in shard[:1]), *shard[1:])
-
-
-def shard_bytes(array: Any) -> int:
-    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
 
 
 def _has_offloaded(arrays: Any) -> bool:

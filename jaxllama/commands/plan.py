@@ -116,8 +116,9 @@ def plan(
     need = "the compiler needs" if compiled else "by the estimate it needs"
     share = f"{need} {size(needed)} of {size(step.hardware.memory)}"
     if fits:
-        advice = "this layout" if best is step else f"about {hours / best_hours:.2f} times as fast"
-        advice += "" if best is step else f"{host_checks.proviso(best or step)}, with"
+        advice = "this layout"
+        if best and best is not step:
+            advice = f"about {hours / best_hours:.2f} times as fast{host_checks.proviso(best)}, with"
         log_lines(f"fits: {share}\nrecommended: {advice}:\n  {memory_checks.as_flags(best or step)}")
     elif host_problem:
         log.info(f"does not fit: {host_problem}")

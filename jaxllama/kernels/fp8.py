@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxllama.kernels.fp8_rounding import GRADIENTS, VALUES, Rounded, round_kernel, round_results, round_rows
-from jaxllama.kernels.swiglu import glu_gradients
+from jaxllama.kernels.swiglu import glu, glu_gradients
 from jaxllama.parallel.layout import constrain
 
 
@@ -63,7 +63,7 @@ fp8_matmul.defvjp(_forward, _backward)
 
 
 def _glu(gate: jax.Array, up: jax.Array) -> tuple[jax.Array]:
-    return (jax.nn.silu(gate) * up,)
+    return (glu(gate, up),)
 
 
 def _forward_mlp(x_BTD: jax.Array, gate: Kernel, up: Kernel, down: Kernel) -> tuple[jax.Array, Any]:

@@ -13,8 +13,12 @@ from jaxllama.parallel.layout import constrain, per_device
 _NARROW, _WIDE = ("batch", "length", "width"), ("batch", "length", "mlp")
 
 
+def glu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return jax.nn.silu(gate) * up
+
+
 def _activate(up: jax.Array, gate: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return up, jax.nn.silu(gate) * up
+    return up, glu(gate, up)
 
 
 def glu_gradients(d_hidden: jax.Array, gate: jax.Array, up: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxllama.kernels.carrier import in_place_of
 from jaxllama.parallel.layout import constrain, map_over, shards
 
 
@@ -63,12 +64,4 @@ def _where(condition_P: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.A
 
 def _summed_wide(weight: jax.Array, wide: jax.Array) -> jax.Array:
     """`weight`, but its gradient goes to the float32 twin: summed over ticks in bfloat16, the later ones would fade."""
-    return _lend_gradient(jax.lax.stop_gradient(weight), wide) if weight.dtype.itemsize < 4 else weight
-
-
-@jax.custom_jvp
-def _lend_gradient(weight: jax.Array, wide: jax.Array) -> jax.Array:
-    return weight
-
-
-_lend_gradient.defjvps(None, lambda wide_tangent, weight, *_: wide_tangent.astype(weight.dtype))
+    return in_place_of(wide, jax.lax.stop_gradient(weight)) if weight.dtype.itemsize < 4 else weight

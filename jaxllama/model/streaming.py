@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxllama.kernels.carrier import in_place_of
 from jaxllama.parallel import offload
 from jaxllama.parallel.layout import is_sharded
 
@@ -36,13 +37,5 @@ def fetch(block: Any, stacks: list[jax.Array | None], number: jax.Array, stream:
         stream = held or stream
     arrays, structure = jax.tree.flatten(block)
     pairs = zip(arrays, layers, strict=True)
-    filled = [old if layer is None else _in_place_of(old, layer[0].astype(old.dtype)) for old, layer in pairs]
+    filled = [old if layer is None else in_place_of(old, layer[0].astype(old.dtype)) for old, layer in pairs]
     return stream, jax.tree.unflatten(structure, filled)
-
-
-@jax.custom_jvp
-def _in_place_of(carrier: jax.Array, values: jax.Array) -> jax.Array:
-    return values
-
-
-_in_place_of.defjvps(lambda tangent, *_: tangent, None)

@@ -138,6 +138,10 @@ def on_whole_matrices(function: Callable[[jax.Array], jax.Array], axes: Axes, *s
     return jax.shard_map(on_device, in_specs=spec, out_specs=spec, check_vma=False)(*stacks)
 
 
+def shard_bytes(array: Any) -> int:
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+
+
 def check_slices(sizes: dict[str, int], slices: int) -> None:
     """The network between slices is slow, and `data` needs it only once a step."""
     require(

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import jax
 
-from jaxllama.checkpoint.arrays import is_written_in_place, shard_bytes
+from jaxllama.checkpoint.arrays import is_written_in_place
 from jaxllama.common import host_memory
 from jaxllama.common.console import log, size
 from jaxllama.parallel import pinned_memory, processes
+from jaxllama.parallel.layout import shard_bytes
 from jaxllama.training.planning.step_plan import StepPlan, bytes_per_device
 from jaxllama.training.stored_state import checkpoint_bytes, to_groups
 

@@ -91,9 +91,13 @@ class StepParts:
 
 def cast_weights(blueprint: Blueprint, weights: Weights) -> Weights:
     """Those of which a step would otherwise begin by making a half-precision copy."""
-    dtype, wide = blueprint.execution.dtype, (name for name in weights if not blueprint.is_rounded_once(name))
-    kept = (name for name in wide if blueprint.is_cast(name) and not offload.is_traced_on_host(weights[name]))
-    return {name: weights[name].astype(dtype) for name in kept if weights[name].dtype != dtype}
+    dtype = blueprint.execution.dtype
+    return {
+        name: weight.astype(dtype)
+        for name, weight in weights.items()
+        if blueprint.is_cast(name) and weight.dtype != dtype
+        if not (blueprint.is_rounded_once(name) or offload.is_traced_on_host(weight))
+    }
 
 
 def token_losses(blueprint: Blueprint, weights: Weights, rows: Batch) -> tuple[jax.Array, jax.Array, Sums]:

@@ -23,7 +23,7 @@ from jaxllama.optim.settings import OptimizerSettings
 from jaxllama.optim.spikes import SpikeFilter
 from jaxllama.parallel import chips, context, offload
 from jaxllama.parallel.hardware import Hardware
-from jaxllama.parallel.layout import Layout
+from jaxllama.parallel.layout import Layout, shard_bytes
 from jaxllama.parallel.settings import divisors
 from jaxllama.training.kernel_choice import KernelChoice
 from jaxllama.training.settings import TrainSettings
@@ -301,4 +301,4 @@ class StepPlan:
 
 def bytes_per_device(arrays: Any, *, on_host: bool = False) -> int:
     chosen = (leaf for leaf in jax.tree.leaves(arrays) if offload.is_on_host(leaf) == on_host)
-    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in chosen)
+    return sum(map(shard_bytes, chosen))
