@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 
+from jaxllama.kernels.carrier import in_place_of
 from jaxllama.kernels.matmul import matmul
 from jaxllama.parallel.layout import constrain, per_device, shards
 
@@ -25,6 +26,7 @@ def cross_entropy(
     if chunks == 1:
         return whole(hidden_BTD, half_VD, targets_BT)
     B, T = targets_BT.shape
+    # The head's gradient is summed over chunks, which half precision would round.
     heads_VD = (head_VD.astype(jnp.float32), constrain(jax.lax.stop_gradient(half_VD), "vocab", "width"))
     parts = math.gcd(T, shards("length"))  # a chunk takes some of each device's part of a row, so that no token moves
     rows, own = (B, parts) if parts > 1 else (B,), T // parts
@@ -38,18 +40,9 @@ def cross_entropy(
     def join(result: jax.Array) -> jax.Array:
         return jnp.moveaxis(result.reshape(chunks, *rows, -1), 0, -2).reshape(*rows, -1)[..., :own].reshape(B, T)
 
-    of_chunk = jax.checkpoint(lambda chunk: whole(chunk[0], _in_place_of(*heads_VD), chunk[1]), prevent_cse=False)
+    of_chunk = jax.checkpoint(lambda chunk: whole(chunk[0], in_place_of(*heads_VD), chunk[1]), prevent_cse=False)
     results = jax.lax.map(of_chunk, (split(hidden_BTD), split(targets_BT)))
     return jax.tree.map(join, results)
-
-
-@jax.custom_vjp
-def _in_place_of(wide: jax.Array, half: jax.Array) -> jax.Array:
-    """`wide` is never read, but takes the gradient. That is summed over chunks, which half precision would round."""
-    return half
-
-
-_in_place_of.defvjp(lambda wide, half: (half, None), lambda _, gradient: (gradient.astype(jnp.float32), None))
 
 
 def _plain(hidden_BTD: jax.Array, head_VD: jax.Array, targets_BT: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -58,6 +58,18 @@ def test_the_chunked_loss_is_optaxs(chunks):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), *(f(*inputs) for f, *inputs in cases))
 
 
+def test_the_heads_gradient_is_summed_over_chunks_in_float32():
+    """In bfloat16, a sum of equal parts stops growing at about 256 of them."""
+    rng = np.random.default_rng(0)
+    token, head = (jnp.asarray(rng.normal(size=shape), jnp.bfloat16) for shape in ((1, 1, 8), (16, 8)))
+
+    def gradient(count):
+        hidden, targets = jnp.tile(token, (1, count, 1)), np.zeros((1, count), np.int32)
+        return np.float32(jax.grad(lambda head: cross_entropy(hidden, head, targets, count)[0].mean())(head))
+
+    np.testing.assert_allclose(gradient(1024), gradient(2), rtol=0.01)
+
+
 def test_the_chunked_loss_never_holds_all_the_logits():
     f, *inputs = loss_gradients(functools.partial(cross_entropy, chunks=16), T=512, V=1000)
     assert f.lower(*inputs).compile().memory_analysis().temp_size_in_bytes < 0.3 * 2 * 512 * 1000 * 4
