@@ -1,6 +1,6 @@
 """Trains `125m` on real text in several variants on one GPU, and prints their validation curves.
 
-    python benchmarks/convergence.py [VARIANT ...] [--config.KEY=VALUE ...]
+    python benchmarks/convergence.py [VARIANT ...] [--seeds=1] [--config.KEY=VALUE ...]
 
 They compile side by side, and train in turn. The text is the Python source of the installed torch, transformers and
 scipy packages.
@@ -8,6 +8,7 @@ scipy packages.
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -15,6 +16,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 from real_run import sources_of
 from recipe_runs import Turn
@@ -22,11 +24,12 @@ from speed import as_flags, flags
 
 from jaxllama.commands.train import train
 from jaxllama.config import loading
+from jaxllama.training.callbacks.saving import Saver
 
 AT_ONCE = 3
 VARIANTS = {
-    "plain": {"model.fused_kernels": False},
     "fused": {},
+    "plain": {"model.fused_kernels": False},
     "fp8": {"train.fp8": True, "train.microbatch_size": 8},  # two passes, so that the weights are rounded only once
     "fp16": {"train.dtype": "float16"},
     "adamw8bit": {"optimizer.name": "adamw8bit"},
@@ -54,22 +57,16 @@ def common_flags() -> list[str]:
 
 def train_in_turn(lock: str, preset: str, *overrides: str) -> None:
     """The process of one variant. It prints its median step."""
-    with open(lock, "w") as file:
+    with open(lock, "w") as file, mock.patch.object(Saver, "is_due", return_value=False):  # saves would only take time
         train(loading.load(preset.removeprefix("--config="), overrides), callbacks=[turn := Turn(file)])
     print(statistics.median(turn.seconds))
 
 
-def curve(shared: list[str], lock: str, variant: str) -> Curve:
+def curve(shared: list[str], lock: str, variant: str, seed: int) -> Curve:
     """Empty if the run failed, so that the others are still reported."""
     with tempfile.TemporaryDirectory() as run_dir:
-        command = [
-            sys.executable,
-            __file__,
-            "--one",
-            lock,
-            *shared,
-            *as_flags(VARIANTS[variant] | {"run_dir": run_dir}),
-        ]
+        own = as_flags(VARIANTS[variant] | {"seed": seed, "run_dir": run_dir})
+        command = [sys.executable, __file__, "--one", lock, *shared, *own]
         env = os.environ | {"XLA_CLIENT_MEM_FRACTION": str(0.8 / AT_ONCE)}
         done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, timeout=1800)
         if done.returncode:
@@ -78,23 +75,44 @@ def curve(shared: list[str], lock: str, variant: str) -> Curve:
     # Each source has a line too.
     losses = {line["step"]: line["loss"] for line in lines if line.get("name") == "valid" and line["step"]}
     last = [line for line in lines if line["kind"] == "train"][-1]
-    figures = [last["skipped_steps"], f"{last['step'] * float(done.stdout.split()[-1]):.1f}"]
-    print(f"| `{variant}` |", *(f"{x:.4f} |" for x in losses.values()), *(f"{x} |" for x in figures), flush=True)
+    seconds = last["step"] * float(done.stdout.split()[-1])
+    print_row(f"`{variant}`", *(f"{x:.4f}" for x in losses.values()), last["skipped_steps"], f"{seconds:.1f}", seed)
     return losses
+
+
+def print_row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def compare(curves: dict[tuple[str, int], Curve]) -> None:
+    """Each variant with the first, seed by seed, since a seed's order of rows moves both alike."""
+    ends: dict[str, dict[int, float]] = {variant: {} for variant, _ in curves}
+    for (variant, seed), losses in curves.items():
+        ends[variant] |= {seed: losses[max(losses)]} if losses else {}
+    first, of_first = next(iter(ends.items()))
+    print(f"The last loss with each seed, and the mean difference from `{first}` with its standard error:")
+    for variant, own in ends.items():
+        gaps = [own[seed] / of_first[seed] - 1 for seed in own if seed in of_first and variant != first]
+        mean = f"{statistics.mean(gaps):+.2%}" if gaps else ""
+        error = f"{statistics.stdev(gaps) / math.sqrt(len(gaps)):.2%}" if gaps[1:] else ""
+        print_row(f"`{variant}`", ", ".join(f"{loss:.4f}" for loss in own.values()), mean, error)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("variants", nargs="*", help=f"all by default: {', '.join(VARIANTS)}")
+    parser.add_argument("--seeds", type=int, default=1, help="how many; one cannot tell differences of 0.5%% apart")
     arguments, overrides = parser.parse_known_args()
     variants, shared = arguments.variants or [*VARIANTS], [*common_flags(), *overrides]
     if unknown := {*variants} - {*VARIANTS}:
         parser.error(f"there is no variant {', '.join(unknown)}")
     subprocess.run([sys.executable, "-m", "jaxllama.prepare", *shared], stdout=sys.stderr, check=True)
-    print("The validation loss at each evaluation, the number of skipped updates, and the seconds of training:")
+    print("The validation loss at each evaluation, the skipped updates, the seconds of training and the seed:")
+    runs = [(variant, seed) for seed in range(arguments.seeds) for variant in variants]
     with ThreadPoolExecutor(AT_ONCE) as pool, tempfile.NamedTemporaryFile() as lock:
-        curves = list(pool.map(lambda variant: curve(shared, lock.name, variant), variants))
-    sys.exit(0 if all(curves) else "some runs failed")
+        curves = dict(zip(runs, pool.map(lambda run: curve(shared, lock.name, *run), runs), strict=True))
+    compare(curves)
+    sys.exit(0 if all(curves.values()) else "some runs failed")
 
 
 if __name__ == "__main__":
