@@ -54,7 +54,7 @@ def line_chart(title: str, curves: dict[str, list[tuple[float, float]]], ticks: 
 
 
 def loss_chart(page: str) -> str:
-    rows = re.findall(r"^\| `([\w-]+)` \| ((?:\d+\.\d{4} \| )+)", page, re.MULTILINE)
+    rows = re.findall(r"^\| `([\w-]+)` \| ((?:\d+\.\d{4} \| ){10})", page, re.MULTILINE)
     steps = range(100, 1001, 100)
     curves = {name: [*zip(steps, map(float, losses.split("|")[:-1]), strict=True)][2:] for name, losses in rows}
     return line_chart("Validation loss of 125m, by step", curves, steps[2:])  # the first would dwarf the differences

@@ -41,7 +41,7 @@ _SPEEDS = {
 _UNKNOWN = {"cpu": Speeds(1e11, 2e10, 1e10, 1e9), "gpu": Speeds(200e12, 1e12, 32e9, 12e9), "tpu": _SPEEDS["TPU v5"]}
 
 # Running independent kernels side by side gains nothing, since an H100 is at its power limit. Autotuning stays on:
-# without it `1b` is 0.5% faster, but fp8 1.2% slower.
+# without it `125m` is 2.3% slower and fp8 1.2%, and `1b` and `7b` are no faster.
 _ANY_GPU = {
     # cuBLAS is 3% faster than Triton's matmuls on an H100, and compiles in a third of the time.
     "xla_gpu_enable_triton_gemm": False,
