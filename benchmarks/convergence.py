@@ -34,6 +34,7 @@ VARIANTS = {
     "fp16": {"train.dtype": "float16"},
     "adamw8bit": {"optimizer.name": "adamw8bit"},
     "bfloat16-state": {"optimizer.state_dtype": "bfloat16"},
+    "bfloat16-8bit": {"optimizer.state_dtype": "bfloat16", "optimizer.name": "adamw8bit"},
     "experts": {"model.num_experts": 16, "model.experts_per_token": 2, "model.expert_size": 1024},  # as much arithmetic
 }
 Curve = dict[int, float]
@@ -68,8 +69,9 @@ def curve(shared: list[str], lock: str, variant: str, seed: int) -> Curve:
         own = as_flags(VARIANTS[variant] | {"seed": seed, "run_dir": run_dir})
         command = [sys.executable, __file__, "--one", lock, *shared, *own]
         env = os.environ | {"XLA_CLIENT_MEM_FRACTION": str(0.8 / AT_ONCE)}
-        done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, timeout=1800)
-        if done.returncode:
+        try:
+            done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, timeout=1800, check=True)
+        except subprocess.SubprocessError:
             return {}
         lines = [json.loads(line) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
     # Each source has a line too.
@@ -85,30 +87,33 @@ def print_row(*cells: object) -> None:
 
 
 def compare(curves: dict[tuple[str, int], Curve]) -> None:
-    """Each variant with the first, seed by seed, since a seed's order of rows moves both alike."""
-    ends: dict[str, dict[int, float]] = {variant: {} for variant, _ in curves}
-    for (variant, seed), losses in curves.items():
-        ends[variant] |= {seed: losses[max(losses)]} if losses else {}
+    """Each variant with the first, seed by seed."""
+    ends: dict[str, list[float | None]] = {variant: [] for variant, _ in curves}
+    for (variant, _), losses in curves.items():
+        ends[variant].append(losses[max(losses)] if losses else None)
     first, of_first = next(iter(ends.items()))
     print(f"The last loss with each seed, and the mean difference from `{first}` with its standard error:")
     for variant, own in ends.items():
-        gaps = [own[seed] / of_first[seed] - 1 for seed in own if seed in of_first and variant != first]
+        gaps = [x / base - 1 for x, base in zip(own, of_first, strict=True) if x and base and variant != first]
         mean = f"{statistics.mean(gaps):+.2%}" if gaps else ""
         error = f"{statistics.stdev(gaps) / math.sqrt(len(gaps)):.2%}" if gaps[1:] else ""
-        print_row(f"`{variant}`", ", ".join(f"{loss:.4f}" for loss in own.values()), mean, error)
+        print_row(f"`{variant}`", ", ".join(f"{loss:.4f}" if loss else "failed" for loss in own), mean, error)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("variants", nargs="*", help=f"all by default: {', '.join(VARIANTS)}")
-    parser.add_argument("--seeds", type=int, default=1, help="how many; one cannot tell differences of 0.5%% apart")
+    parser.add_argument("--seeds", type=int, default=1, help="how many; one cannot tell differences of 1%% apart")
+    parser.add_argument("--config.seed", dest="first_seed", type=int, default=0, help="the first of them")
     arguments, overrides = parser.parse_known_args()
     variants, shared = arguments.variants or [*VARIANTS], [*common_flags(), *overrides]
     if unknown := {*variants} - {*VARIANTS}:
         parser.error(f"there is no variant {', '.join(unknown)}")
+    if arguments.seeds < 1:
+        parser.error("--seeds counts the seeds, and must be at least 1; --config.seed names the first")
     subprocess.run([sys.executable, "-m", "jaxllama.prepare", *shared], stdout=sys.stderr, check=True)
     print("The validation loss at each evaluation, the skipped updates, the seconds of training and the seed:")
-    runs = [(variant, seed) for seed in range(arguments.seeds) for variant in variants]
+    runs = [(variant, arguments.first_seed + more) for more in range(arguments.seeds) for variant in variants]
     with ThreadPoolExecutor(AT_ONCE) as pool, tempfile.NamedTemporaryFile() as lock:
         curves = dict(zip(runs, pool.map(lambda run: curve(shared, lock.name, *run), runs), strict=True))
     compare(curves)

@@ -29,7 +29,7 @@ class Work(NamedTuple):
     rate: float = 1e-4
 
 
-EIGHT_LAYERS, PEERS = {"model.num_layers": 8}, ("tuned", "liger-tuned", "liger", "titan")
+EIGHT_LAYERS, PEERS = {"model.num_layers": 8}, ("tuned", "liger-tuned", "liger-chunked", "liger", "titan")
 OFFLOADED = {"train.offload_parameters": True, "optimizer.offload": True}
 QWEN_7B = {
     **{"model.num_layers": 28, "model.hidden_size": 3584, "model.num_heads": 28, "model.num_kv_heads": 4},
@@ -41,7 +41,7 @@ WORK = {
     "1b-x8": Work("1b", 8, 2048, {}, PEERS, "1b", 8),
     "7b-8l-x4": Work("7b", 8, 2048, EIGHT_LAYERS, PEERS, "7b-8l", 4),
     "125m-x16": Work("125m", 32, 1024, {}, PEERS, "125m", 16),
-    "7b-8l-fp8-x4": Work("7b", 8, 2048, EIGHT_LAYERS | {"train.fp8": True}, ("fp8",), "7b-8l", 4),
+    "7b-8l-fp8-x4": Work("7b", 8, 2048, EIGHT_LAYERS | {"train.fp8": True}, ("fp8", "titan-fp8"), "7b-8l", 4),
     "1b": Work("1b", 8, 2048, {}, ("tuned",), "1b"),
     "125m": Work("125m", 32, 1024, {}, ("tuned",), "125m"),
     "llama3-1b": Work("llama3_1b", 8, 2048, {"model.tie_embeddings": False}, ("tuned",), "llama3-1b"),
@@ -102,7 +102,7 @@ def entrants(name: str) -> dict[str, race.Job]:
 
 def racers(jobs: dict[str, race.Job]) -> list[race.Racer]:
     """Five processes. Liger-Kernel changes transformers' Llama, so it shares one only with torchtitan."""
-    apart = {name: job for name, job in jobs.items() if job.get("mode") in ("liger", "titan")}
+    apart = {name: job for name, job in jobs.items() if job.get("mode") in ("liger", "titan", "titan-fp8")}
     own = [item for item in jobs.items() if "flags" in item[1]]
     peers = [item for item in jobs.items() if "mode" in item[1] and item[0] not in apart]
     shapes = list(dict.fromkeys(job["shape"] for _, job in peers))  # jobs of one shape share compilations

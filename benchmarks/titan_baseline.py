@@ -41,6 +41,8 @@ def stepper(args, shape):
         "optimizer.lr": 1e-4,
         "lr_scheduler.warmup_steps": 0,
     }
+    if args.mode == "titan-fp8":  # its head stays in bfloat16, as everyone's does
+        settings |= {"model.converters": "quantize.linear.float8", "quantize.linear.float8.filter_fqns": "output"}
     flags = [str(word) for key, value in settings.items() for word in (f"--{key}", value)]
     trainer = Trainer(ConfigManager().parse_args([*flags, "--compile.enable"]))
     trainer.step = 2  # one at which it logs nothing

@@ -9,7 +9,8 @@ A job has a shape, a mode, rows, a length and passes. Full training keeps fp32 w
 | lora-tuned | PEFT without checkpointing, compiled |
 | liger | Liger-Kernel's RMSNorm, RoPE, SwiGLU and cross-entropy, not compiled |
 | liger-tuned | `tuned` with Liger-Kernel's cross-entropy |
-| titan | torchtitan's own trainer; see titan_baseline.py |
+| liger-chunked | `tuned` with Liger-Kernel's head and cross-entropy in one, which works in chunks |
+| titan, titan-fp8 | torchtitan's own trainer, and the same with its tensorwise float8; see titan_baseline.py |
 """
 
 import contextlib
@@ -96,8 +97,19 @@ def liger_loss(head, hidden, targets):
     return LigerCrossEntropyLoss()(head(hidden).flatten(0, 1), targets.flatten())
 
 
+def liger_chunked_loss(head, hidden, targets):
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    return LigerFusedLinearCrossEntropyLoss()(
+        head.weight.bfloat16(), hidden.bfloat16().flatten(0, 1), targets.flatten()
+    )
+
+
+LOSSES = {"liger": liger_loss, "liger-tuned": liger_loss, "liger-chunked": liger_chunked_loss}
+
+
 def stepper(args, shape):
-    model, loss_of = build(args, shape), liger_loss if args.mode.startswith("liger") else head_loss
+    model, loss_of = build(args, shape), LOSSES.get(args.mode, head_loss)
     if args.mode not in ("lora", "liger"):
         for block in model.model.layers:
             block.compile()
@@ -123,9 +135,9 @@ def stepper(args, shape):
 
 def ends(args, shape):
     """Trains, and gives the time at which each step ended."""
-    if args.mode == "titan":
+    if is_titan := args.mode.startswith("titan"):
         import titan_baseline
-    step = titan_baseline.stepper(args, shape) if args.mode == "titan" else stepper(args, shape)
+    step = titan_baseline.stepper(args, shape) if is_titan else stepper(args, shape)
     events = []
     while True:
         step()

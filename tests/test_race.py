@@ -20,7 +20,8 @@ def test_the_first_steps_are_not_timed(speed):
 
 
 def test_ratios_are_of_turns_in_one_round_and_the_fastest_peer_comes_first(speed):
-    seconds = {"1b-x8": [2, 4, 1], "tuned": [3, 5, 2], "liger-tuned": [2.9, 4, 1.1], "liger": [4], "titan": [None]}
+    seconds = {"1b-x8": [2, 4, 1], "tuned": [3, 5, 2], "liger-tuned": [2.9, 4, 1.1]}
+    seconds |= {"liger-chunked": [None], "liger": [4], "titan": [None]}
     asked = []
 
     def turn(name):
@@ -33,4 +34,15 @@ def test_ratios_are_of_turns_in_one_round_and_the_fastest_peer_comes_first(speed
         ("65,536", "`liger-tuned`", "1.100", "1.000 to 1.450 |"),
         ("65,536", "`tuned`", "1.500", "1.250 to 2.000 |"),
         ("65,536", "`liger`", "2.000", "one round |"),
+    ]
+
+
+def test_variants_are_compared_seed_by_seed_and_a_failed_run_keeps_its_place(speed, capsys):
+    ends = {"fused": [2, 4, None, 1], "fp8": [2.02, 4.12, 3, None], "plain": [None, 3.96, None, None]}
+    curves = {(name, seed): {9: x, 1: 7} if x else {} for name in ends for seed, x in enumerate(ends[name])}
+    importlib.import_module("convergence").compare(curves)
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        "| `fused` | 2.0000, 4.0000, failed, 1.0000 |  |  |",
+        "| `fp8` | 2.0200, 4.1200, 3.0000, failed | +2.00% | 1.00% |",
+        "| `plain` | failed, 3.9600, failed, failed | -1.00% |  |",
     ]
