@@ -5,7 +5,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
 LEFT, BAR, ROW = 215, 330, 52
-COLOURS = ("#1f6feb", "#9aa4af", "#d1242f", "#1a7f37", "#bf8700", "#8250df")
+COLOURS = ("#1f6feb", "#9aa4af", "#d1242f", "#1a7f37", "#bf8700", "#8250df", "#1b7c83")
 
 
 def svg(title: str, height: int, parts: list[str]) -> str:
@@ -46,8 +46,8 @@ def line_chart(title: str, curves: dict[str, list[tuple[float, float]]], ticks: 
 
     parts = [f'<text x="12" y="{height(loss) + 4}">{loss:.2f}</text>' for loss in (low, (low + high) / 2, high)]
     parts += [f'<text x="{across(x)}" y="302" text-anchor="middle">{x}</text>' for x in ticks]
-    for index, (name, colour) in enumerate(zip(curves, COLOURS, strict=False)):
-        points = " ".join(f"{across(x)},{height(loss)}" for x, loss in curves[name])
+    for index, (name, curve) in enumerate(curves.items()):
+        points, colour = " ".join(f"{across(x)},{height(loss)}" for x, loss in curve), COLOURS[index]
         parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')
         parts.append(f'<text x="590" y="{55 + 17 * index}" fill="{colour}">{name}</text>')
     return svg(title, 316, parts)

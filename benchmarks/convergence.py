@@ -16,15 +16,13 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 from real_run import sources_of
-from recipe_runs import Turn
+from recipe_runs import in_turn
 from speed import as_flags, flags
 
 from jaxllama.commands.train import train
 from jaxllama.config import loading
-from jaxllama.training.callbacks.saving import Saver
 
 AT_ONCE = 3
 VARIANTS = {
@@ -58,8 +56,8 @@ def common_flags() -> list[str]:
 
 def train_in_turn(lock: str, preset: str, *overrides: str) -> None:
     """The process of one variant. It prints its median step."""
-    with open(lock, "w") as file, mock.patch.object(Saver, "is_due", return_value=False):  # saves would only take time
-        train(loading.load(preset.removeprefix("--config="), overrides), callbacks=[turn := Turn(file)])
+    with in_turn(Path(lock)) as turn:
+        train(loading.load(preset.removeprefix("--config="), overrides), callbacks=[turn])
     print(statistics.median(turn.seconds))
 
 

@@ -1,11 +1,13 @@
 """The runs of time_to_loss.py: their text, their settings, and the process that trains one of them."""
 
+import contextlib
 import fcntl
 import json
 import random
 import statistics
 import sys
 import sysconfig
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -89,10 +91,22 @@ class Turn(jaxllama.Callback):
         fcntl.flock(self.lock, fcntl.LOCK_UN)
 
 
-def train(run: Run, folder: Path, run_dir: Path) -> dict[str, Any]:
+@contextlib.contextmanager
+def in_turn(lock: Path, saved: Container[int] = ()) -> Iterator[Turn]:
+    """The callback for a run that shares the GPU. It saves only those steps, since a save would only take time."""
     from jaxllama.checkpoint.writer import Writer
-    from jaxllama.commands.evaluate import evaluate
     from jaxllama.training.callbacks.saving import Saver
+
+    with (
+        lock.open("w") as file,
+        mock.patch.object(Saver, "is_due", lambda saver, view: view.step in saved),
+        mock.patch.object(Writer, "get_ready"),
+    ):
+        yield Turn(file)
+
+
+def train(run: Run, folder: Path, run_dir: Path) -> dict[str, Any]:
+    from jaxllama.commands.evaluate import evaluate
     from jaxllama.training.engine import Engine
 
     def step(engine: Engine, state: Any, batch: Any, step: Any, sound: Any = Engine.step) -> Any:
@@ -102,13 +116,8 @@ def train(run: Run, folder: Path, run_dir: Path) -> dict[str, Any]:
         return sound(engine, state, batch, step)
 
     config = config_of(run, folder, run_dir)
-    with (
-        (folder / "gpu.lock").open("w") as lock,
-        mock.patch.object(Engine, "step", step),
-        mock.patch.object(Saver, "is_due", lambda saver, view: view.step in run.averaged),  # saves would only take time
-        mock.patch.object(Writer, "get_ready"),
-    ):
-        jaxllama.train_model(config, callbacks=[turn := Turn(lock)])
+    with in_turn(folder / "gpu.lock", run.averaged) as turn, mock.patch.object(Engine, "step", step):
+        jaxllama.train_model(config, callbacks=[turn])
     lines = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
     means = {}
     for first in run.averaged[::2]:
