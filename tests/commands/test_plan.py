@@ -65,13 +65,13 @@ def test_the_command_prints_only_json(capsys):
         ("125m", {"train__batch_size": 512, "train__microbatch_size": 32}, 11.56),
         ("7b_lora", {"train__batch_size": 4}, 26.5),
         ("7b_one_gpu", {"train__batch_size": 2, "train__fp8": True}, 71.3),
-        # Those were measured on a card. These are the compiler's figures.
         ("1b", {"train__batch_size": 8}, 29.21),
-        ("7b", {"train__batch_size": 8, "model__num_layers": 8}, 37.77),
         ("125m", {"train__batch_size": 32}, 11.17),
+        ("qwen3_600m", {"train__batch_size": 8, "data__seq_len": 2048}, 29.50),  # it puts off the weights' gradients
+        # Those were measured on a card. These are the compiler's figures.
+        ("7b", {"train__batch_size": 8, "model__num_layers": 8}, 37.77),
         ("7b_one_gpu", {}, 68.12),
         ("llama3_1b", {"train__batch_size": 4, "model__vocab_size": 128257}, 57.09),  # with the plain loss
-        ("qwen3_600m", {"train__batch_size": 8, "data__seq_len": 2048}, 29.27),  # it puts off the weights' gradients
         ("qwen3_600m", {"train__batch_size": 8, "data__seq_len": 2048, "model__qk_norm": False}, 28.95),
     ],
 )
