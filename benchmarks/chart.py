@@ -26,7 +26,7 @@ def speed_chart(page: str) -> str:
         top, numbers = 40 + ROW * index, [int(speed.replace(",", "")) for speed in speeds]
         parts.append(f'<text x="12" y="{top + 25}">{work}, {batch}</text>')
         for y, speed, name, colour in zip(
-            (top, top + 21), numbers, ("jaxllama", "fastest PyTorch"), COLOURS, strict=False
+            (top, top + 21), numbers, ("jaxllama", "fastest peer raced"), COLOURS, strict=False
         ):
             width = round(BAR * speed / max(numbers))
             parts.append(f'<rect x="{LEFT}" y="{y}" width="{width}" height="19" fill="{colour}"/>')
