@@ -75,6 +75,27 @@ def test_a_fold_that_was_cut_short_while_removing_repeats_no_line(monkeypatch):
     assert (steps_in(run_dir), paths.names_in(f"{run_dir}/metrics")) == (list(range(12)), [])
 
 
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("seconds_between", [0, -60])
+def test_tensorboard_reads_launches_in_order_whatever_their_clocks(monkeypatch, tmp_path, remote, seconds_between):
+    run_dir = f"memory://{uuid.uuid4().hex}" if remote else str(tmp_path / "run")
+    for step, host in enumerate("cba"):
+        with monkeypatch.context() as patch:
+            patch.setattr("time.time", lambda now=1.8e9 + step * seconds_between: now)
+            patch.setattr("socket.gethostname", lambda host=host: host)
+            writer = metric_files.TensorBoard(run_dir, {})
+        writer.write({"kind": "train", "step": step, "loss": 1.0, "samples": step, "tokens": step})
+        writer.close()
+    assert tensorboards_steps(run_dir, tmp_path) == [0, 1, 2]
+
+
+def tensorboards_steps(run_dir, folder):
+    for name in paths.names_in(f"{run_dir}/tensorboard"):
+        (folder / name).write_bytes(paths.read_bytes(f"{run_dir}/tensorboard/{name}"))
+    events = EventAccumulator(str(folder), purge_orphaned_data=False).Reload().Scalars("train/loss")
+    return [event.step for event in events]
+
+
 def test_uploads_to_a_bucket_stay_small_and_objects_few(monkeypatch, tmp_path):
     run_dir, write, sizes = f"memory://{uuid.uuid4().hex}", paths.write_bytes, []
     monkeypatch.setattr("jaxllama.common.segments.SEGMENT_BYTES", 1000)
@@ -87,7 +108,4 @@ def test_uploads_to_a_bucket_stay_small_and_objects_few(monkeypatch, tmp_path):
     assert max(sizes) < 1500 and len(paths.names_in(f"{run_dir}/metrics")) < 10
     for writer in writers:
         writer.close()
-    for name in paths.names_in(f"{run_dir}/tensorboard"):
-        (tmp_path / name).write_bytes(paths.read_bytes(f"{run_dir}/tensorboard/{name}"))
-    events = EventAccumulator(str(tmp_path), purge_orphaned_data=False).Reload().Scalars("train/loss")
-    assert [event.step for event in events] == steps_in(run_dir) == list(range(100))
+    assert tensorboards_steps(run_dir, tmp_path) == steps_in(run_dir) == list(range(100))

@@ -133,6 +133,13 @@ def _event(step: int, **content: object) -> bytes:
     return tfrecord.framed(Event(wall_time=time.time(), step=step, **content).SerializeToString())
 
 
+def _next_event_file(folder: str) -> str:
+    """TensorBoard reads files in the order of their names, so this comes last even if the clock has not moved on."""
+    stamps = (re.match(r"events\.out\.tfevents\.([0-9]+)\.", name) for name in paths.names_in(folder))
+    stamp = max([int(time.time()), *(int(earlier[1]) + 1 for earlier in stamps if earlier)])
+    return f"{folder}/events.out.tfevents.{stamp}.{socket.gethostname()}.{uuid.uuid4().hex[:8]}"
+
+
 class TensorBoard:
     def __init__(self, run_dir: str, config: dict[str, Any]) -> None:
         _import_tensorboardx()
@@ -140,8 +147,7 @@ class TensorBoard:
 
         # Neither of tensorboardX's writers will do. SummaryWriter's thread dies on a full disk, and training then
         # blocks on its queue for ever. EventsWriter calls fsync, which waits for a checkpoint on the same disk.
-        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{uuid.uuid4().hex[:8]}"
-        path, header = f"{run_dir}/tensorboard/{name}", _event(0, file_version="brain.Event:2")
+        path, header = _next_event_file(f"{run_dir}/tensorboard"), _event(0, file_version="brain.Event:2")
         self._events: _Segments | BinaryIO
         if paths.is_remote(run_dir):
             self._events = _Segments(lambda number: f"{path}.{number:08}", header)
